@@ -1,0 +1,43 @@
+"""Test-time adaptation for PyTorch image classifiers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from acclimate.api import adapt as adapt
+    from acclimate.checker import check_method as check_method
+    from acclimate.data.corruptions import corrupt as corrupt
+    from acclimate.engine.adapter import Adapter as Adapter
+    from acclimate.engine.network import Network as Network
+    from acclimate.engine.status import Status as Status
+    from acclimate.errors import AcclimateError as AcclimateError
+    from acclimate.methods import list_methods as list_methods
+    from acclimate.models import load_model as load_model
+    from acclimate.protocol import Method as Method
+    from acclimate.training import prepare as prepare
+
+# Resolved on first use, so that `acclimate --help` does not wait for PyTorch.
+_HOMES = {
+    "AcclimateError": "errors",
+    "Adapter": "engine.adapter",
+    "Method": "protocol",
+    "Network": "engine.network",
+    "Status": "engine.status",
+    "adapt": "api",
+    "check_method": "checker",
+    "corrupt": "data.corruptions",
+    "list_methods": "methods",
+    "load_model": "models",
+    "prepare": "training",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'acclimate' has no attribute {name!r}")
+    return getattr(import_module(f"acclimate.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
