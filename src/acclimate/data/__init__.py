@@ -1,0 +1,1 @@
+"""Image reading, datasets, corruptions and stream orders."""

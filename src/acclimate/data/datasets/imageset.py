@@ -1,0 +1,102 @@
+"""Labelled images, read on demand from an array or from files."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from acclimate.data.images import read_image
+from acclimate.errors import AcclimateError
+
+Prepare = Callable[[Image.Image], Image.Image]
+Indices = Sequence[int] | np.ndarray | slice
+Origin = Literal["original", "released", "generated"]
+Reader = Callable[[np.ndarray, Prepare | None], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Images and their labels. Label k means `classes[k]`, or output k where the classes have no names."""
+
+    reader: Reader
+    rows: np.ndarray  # what `reader` calls each image; a subset keeps its images' rows
+    labels: np.ndarray
+    classes: tuple[str, ...] | None = None
+    origin: Origin = "original"
+    cropped: bool = False  # already resized and cropped, so `prepare` is not applied again
+    restricts_classes: bool = False  # by protocol, a model's outputs are cut down to `classes`
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, indices: Indices, prepare: Prepare | None = None) -> np.ndarray:
+        """A new N x H x W x 3 array of bytes. `prepare` is the model's resize and crop."""
+        return self.reader(self.rows[_index(indices)], None if self.cropped else prepare)
+
+    def subset(self, indices: Indices) -> "ImageSet":
+        return replace(self, rows=self.rows[_index(indices)], labels=self.labels[_index(indices)])
+
+
+def _index(indices: Indices) -> np.ndarray | slice:
+    return indices if isinstance(indices, slice) else np.asarray(indices, np.int64)
+
+
+def _stack(images: Iterable[Image.Image], prepare: Prepare | None) -> np.ndarray:
+    arrays = [np.asarray(prepare(image) if prepare else image) for image in images]
+    if len({array.shape for array in arrays}) > 1:
+        raise AcclimateError("The images differ in size; pass `prepare` to resize and crop them.")
+    return np.stack(arrays) if arrays else np.empty((0, 0, 0, 3), np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayReader:
+    images: np.ndarray  # N x H x W x (1 or 3), perhaps memory-mapped
+
+    def __call__(self, rows: np.ndarray, prepare: Prepare | None) -> np.ndarray:
+        batch = np.ascontiguousarray(self.images[rows])
+        if batch.shape[3] == 1:
+            batch = batch.repeat(3, axis=3)
+        return _stack(map(Image.fromarray, batch), prepare) if prepare else batch
+
+
+@dataclass(frozen=True, eq=False)
+class FileReader:
+    paths: Sequence[Path]
+
+    def __call__(self, rows: np.ndarray, prepare: Prepare | None) -> np.ndarray:
+        return _stack((read_image(self.paths[row]) for row in rows), prepare)
+
+
+def from_arrays(
+    images: np.ndarray, labels: Sequence[int] | np.ndarray, classes: Sequence[str] | None = None
+) -> ImageSet:
+    """A set from N x H x W, N x H x W x 1 or N x H x W x 3 bytes and N class numbers."""
+    images = images[..., None] if images.ndim == 3 else images
+    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3) or not images.size:
+        raise AcclimateError(
+            f"The images are {images.dtype} of shape {images.shape}; give uint8, N x H x W x 3 or grey."
+        )
+    numbers = np.asarray(labels)
+    if numbers.dtype.kind not in "iu" or numbers.shape not in ((len(images),), (len(images), 1)):
+        raise AcclimateError(
+            f"The labels are {numbers.dtype} of shape {numbers.shape}; "
+            f"give one integer for each of the {len(images)} images."
+        )
+    if numbers.min() < 0 or (classes is not None and numbers.max() >= len(classes)):
+        raise AcclimateError(
+            f"The labels run from {numbers.min()} to {numbers.max()}; "
+            "number them from 0, with a name in `classes` for each if there are names."
+        )
+    names = None if classes is None else tuple(classes)
+    return ImageSet(ArrayReader(images), np.arange(len(images)), numbers.astype(np.int64).ravel(), names)
+
+
+def from_files(paths: Sequence[Path], class_names: Sequence[str]) -> ImageSet:
+    """A set from image files and the name of each one's class."""
+    classes, labels = np.unique(class_names, return_inverse=True)
+    return ImageSet(
+        FileReader(paths), np.arange(len(paths)), labels.astype(np.int64), tuple(classes.tolist())
+    )
