@@ -1,0 +1,58 @@
+"""What the commands share: the terminal, and options of the form key=value."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from acclimate.errors import OptionError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+# No markup: file and class names are printed as they are. Style with rich.text.Text or `style=`.
+console = Console(markup=False, emoji=False, highlight=False)
+error_console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def progress() -> "Progress":
+    """Progress bars on standard error, shown only in a terminal."""
+    from rich import progress as bars
+
+    return bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        console=error_console,
+        disable=not error_console.is_terminal,
+    )
+
+
+def parse_options(pairs: Iterable[str] | None) -> dict[str, Any]:
+    """`["lr=1e-3", "optimizer=adam", "rebalance=false"]` as typed keywords."""
+    options = {}
+    for pair in pairs or ():
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not (key and equals and text):
+            raise OptionError(f"The option {pair!r} is incomplete; write it as key=value.")
+        options[key.replace("-", "_")] = _parse_value(text)
+    return options
+
+
+def _parse_value(text: str) -> Any:
+    constants = {"true": True, "false": False, "none": None}
+    if text.lower() in constants:
+        return constants[text.lower()]
+    for parse in (json.loads, float):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return text
+
+
+def printable(text: str) -> str:
+    """One line, with no character that a terminal would act on."""
+    return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)

@@ -1,0 +1,70 @@
+"""The self-describing checkpoint: one safetensors file whose header says how to rebuild the model."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import safetensors
+import safetensors.torch
+import torch
+
+from acclimate.errors import AcclimateError
+from acclimate.files import atomic_path
+from acclimate.models.classifier import Classifier, Preprocessing
+
+FORMAT_VERSION = 1
+_KEY = "acclimate.checkpoint"
+
+
+class Description(pydantic.BaseModel):
+    version: int = FORMAT_VERSION
+    architecture: str
+    classes: tuple[str, ...] = pydantic.Field(min_length=1)
+    preprocessing: Preprocessing
+    training: dict[str, Any]
+    prepared: dict[str, Any] | None
+
+
+def save_checkpoint(path: str | os.PathLike[str], classifier: Classifier, training: dict[str, Any]) -> None:
+    """Write `classifier`, with `training`, a JSON-able record of how it came about."""
+    from acclimate.training.prepared import Prepared
+
+    net = classifier.net
+    description = Description(
+        architecture=classifier.spec,
+        classes=classifier.classes,
+        preprocessing=classifier.preprocessing,
+        training=training,
+        prepared=net.config if isinstance(net, Prepared) else None,
+    )
+    # Copies, because safetensors takes neither tied nor channels-last tensors.
+    tensors = {
+        key: value.to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+        for key, value in net.state_dict().items()
+    }
+    with atomic_path(path) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, {_KEY: description.model_dump_json()}))
+
+
+def read_description(path: Path) -> Description | None:
+    """A checkpoint's header, or None for any other file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = (file.metadata() or {}).get(_KEY)
+    except safetensors.SafetensorError as error:
+        if path.suffix != ".safetensors":
+            return None
+        raise AcclimateError(f"{path} is truncated or damaged ({error}); fetch or write it again.") from error
+    if header is None:
+        return None
+    try:
+        fields = json.loads(header)
+        if fields["version"] <= FORMAT_VERSION:
+            return Description.model_validate(fields)
+    except (ValueError, KeyError, TypeError) as error:
+        raise AcclimateError(f"The header of {path} is damaged; fetch or write it again.") from error
+    raise AcclimateError(
+        f"{path} has checkpoint format {fields['version']}, newer than {FORMAT_VERSION}; upgrade acclimate."
+    )

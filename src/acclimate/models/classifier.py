@@ -1,0 +1,84 @@
+"""A network together with what it takes to use it: its preprocessing and its class names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+MAX_INPUT_SIZE = 4096
+
+Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, centre-crop to `size` × `size`, scale to [0, 1] and normalise."""
+
+    size: int
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    resize_to: int | None = None
+    """The shorter side before the crop; `size` if None."""
+    squash: bool = False
+    """Resize both sides to `resize_to`, giving up the aspect ratio."""
+    interpolation: Interpolation = "bilinear"
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.size <= MAX_INPUT_SIZE or (self.resize_to or self.size) < self.size:
+            raise AcclimateError(
+                f"An input size of {self.size} cannot be used; give one from 1 to {MAX_INPUT_SIZE}, "
+                "and no larger than resize_to."
+            )
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or not min(self.std) > 0:
+            raise AcclimateError(
+                f"Mean {self.mean} and deviation {self.std} do not describe an image; give three "
+                "values of each (one for a grey model), with deviations above 0."
+            )
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        side = self.resize_to or self.size
+        width, height = image.size
+        if width == height == side == self.size:
+            return image
+        across = (width, height) if self.squash else (min(width, height),) * 2
+        new_width, new_height = side * width // across[0], side * height // across[1]
+        left, top = round((new_width - self.size) / 2), round((new_height - self.size) / 2)
+        # Only the part that survives the crop is resampled, so a thin strip costs no more than a square.
+        box = (
+            left * width / new_width,
+            top * height / new_height,
+            (left + self.size) * width / new_width,
+            (top + self.size) * height / new_height,
+        )
+        return image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
+
+    def normalise(self, images: np.ndarray | Tensor) -> Tensor:
+        """Bytes, N × H × W × C, to floats, N × C × H × W in channels-last layout."""
+        if isinstance(images, np.ndarray):
+            images = torch.from_numpy(np.require(images, requirements="CW"))
+        pixels = images.to(torch.float32, copy=True).div_(255)
+        if len(self.mean) == 1 and pixels.shape[-1] == 3:
+            pixels = pixels @ pixels.new_tensor([[0.299], [0.587], [0.114]])
+        elif pixels.shape[-1] == 1:
+            pixels = pixels.repeat(1, 1, 1, len(self.mean))
+        # Whole rows at a time: broadcasting over three channels alone does not vectorise.
+        width = pixels.shape[2]
+        rows = pixels.flatten(2).sub_(pixels.new_tensor(self.mean * width))
+        return rows.div_(pixels.new_tensor(self.std * width)).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class Classifier:
+    net: nn.Module
+    preprocessing: Preprocessing
+    classes: tuple[str, ...]
+    """One name for each output, in order."""
+    spec: str = ""
+    """The name from which the architecture is built."""

@@ -1,0 +1,8 @@
+"""Keeping users' text from becoming a formula when a CSV is opened in a spreadsheet."""
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_text(cell: str) -> str:
+    """Prefix an apostrophe, the spreadsheets' mark for text, to a cell that could be a formula."""
+    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
