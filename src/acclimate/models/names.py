@@ -33,8 +33,8 @@ def imagenet_names(subset: str = "imagenet-1k") -> dict[str, str]:
 
     info = ImageNetInfo(subset)
     names = {wnid: info.label_name_to_description(wnid) for wnid in info.label_names()}
-    uses = Counter(names.values())
-    return {wnid: name if uses[name] == 1 else f"{name} ({wnid})" for wnid, name in names.items()}
+    uses = Counter(name.split(",")[0] for name in names.values())
+    return {wnid: name if uses[name] <= 1 else f"{name} ({wnid})" for wnid, name in names.items()}
 
 
 def canonical(classes: Sequence[str]) -> tuple[str, ...]:

@@ -1,0 +1,174 @@
+"""Label files, class lists and lists of paths, as editors and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from acclimate.errors import AcclimateError
+
+MAX_TEXT_BYTES = 1024**3
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 20  # rows; a spreadsheet may have a title above its header
+_PATH_COLUMNS = ("path", "filepath", "file", "filename", "image", "imagepath", "imagename", "imageid", "id")
+_LABEL_COLUMNS = ("label", "labels", "class", "classname", "classes", "category", "target", "wnid")
+_NUMBERED_CLASS = re.compile(r'"?(\d+)"?\s*[,;:\t|]\s*(.+)')
+
+
+class LabelRow(NamedTuple):
+    line: int
+    path: str
+    label: str
+
+
+def read_label_file(path: Path) -> list[LabelRow]:
+    """The rows of a CSV with the columns path and label, or with two columns and no header."""
+    text = _read_text(path)
+    rows, path_column, label_column = _find_columns(text, path)
+    labelled = []
+    for line, cells in rows:
+        cells += [""] * (max(path_column, label_column) + 1 - len(cells))
+        name, label = cells[path_column], cells[label_column]
+        if label and not name:
+            raise AcclimateError(
+                f"Line {line} of {path} has a label but no path; add one, or remove the row."
+            )
+        if label and not (_key(name) in _PATH_COLUMNS and _key(label) in _LABEL_COLUMNS):
+            labelled.append(LabelRow(line, name, label))
+    if not labelled:
+        raise AcclimateError(f"{path} has no labels; give it a row of path,label for each image.")
+    return labelled
+
+
+def read_path_list(path: Path) -> list[str]:
+    """One path a line; or, in a CSV whose header names one, the column of paths."""
+    text = _read_text(path)
+    for delimiter in _DELIMITERS if path.suffix.lower() in (".csv", ".tsv") else "":
+        rows = _rows(text, delimiter, path)
+        _, header = next(rows, (0, []))
+        if (column := _column(header, _PATH_COLUMNS, path)) is not None:
+            return [cells[column] for _, cells in rows if cells[column:] and cells[column]]
+    return _lines(text)
+
+
+def read_class_list(path: Path, count: int) -> tuple[str, ...]:
+    """`count` names in output order: one a line, lines of index and name, or JSON."""
+    text = _read_text(path)
+    names = _json_lines(text, path) if path.suffix.lower() == ".json" else _lines(text)
+    if len(names) == count + 1 and _is_class_header(names[0]):
+        del names[0]
+    if len(names) != count:
+        raise AcclimateError(
+            f"{path} has {len(names)} lines, but the model has {count} outputs; "
+            "give one class name a line, in the order of the outputs, and nothing else."
+        )
+    numbered = {int(match[1]): match[2] for name in names if (match := _NUMBERED_CLASS.fullmatch(name))}
+    if len(numbered) < count:
+        return tuple(names)
+    if min(numbered) > 1 or max(numbered) - min(numbered) >= count:
+        raise AcclimateError(f"The class numbers in {path} have gaps; number them from 0 to {count - 1}.")
+    return tuple(_unquote(numbered[index]) for index in sorted(numbered))
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise AcclimateError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 30} GB for text; split it.")
+    problem = AcclimateError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, 'CSV UTF-8').")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise problem from error
+    if "\0" in text:
+        raise problem
+    return text
+
+
+def _lines(text: str) -> list[str]:
+    # A spreadsheet pads its rows with delimiters when other columns were once in use.
+    lines = (line.strip().strip(_DELIMITERS).strip() for line in text.split("\n"))
+    return [name for line in lines if (name := _unquote(line))]
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1].replace('""', '"').strip() if re.fullmatch(r'"([^"]|"")*"', text) else text
+
+
+def _json_lines(text: str, path: Path) -> list[str]:
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise AcclimateError(f"{path} is not JSON ({error}); write a list of class names.") from error
+    if isinstance(content, list):
+        return [str(name) for name in content]
+    if isinstance(content, dict) and all(isinstance(index, int) for index in content.values()):
+        return [f"{index},{name}" for name, index in content.items()]
+    if isinstance(content, dict) and all(k.isdecimal() and isinstance(v, str) for k, v in content.items()):
+        return [f"{index},{name}" for index, name in content.items()]
+    raise AcclimateError(f"{path} is not a list of class names or a table of their indexes; write a list.")
+
+
+def _is_class_header(line: str) -> bool:
+    return _key(re.split(f"[{_DELIMITERS}]", line)[-1]) in (*_LABEL_COLUMNS, "name", "names", "classnames")
+
+
+def _key(cell: str) -> str:
+    return re.sub(r'[\s_"-]', "", cell).casefold()
+
+
+def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any("\n" in cell.strip() and delimiter in cell for cell in row[-1:]):
+                raise csv.Error("a quotation mark is never closed")
+            if any(cells := [cell.strip() for cell in row]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise AcclimateError(
+            f"{path} is not valid CSV by line {reader.line_num} ({error}); mend it."
+        ) from error
+
+
+def _column(header: list[str], names: tuple[str, ...], path: Path) -> int | None:
+    keys = [_key(cell) for cell in header]
+    for wanted in (names[:1], names[1:-1], names[-1:]):
+        found = [column for column, key in enumerate(keys) if key in wanted]
+        if len(found) > 1:
+            raise AcclimateError(
+                f"{path} has the columns {header[found[0]]!r} and {header[found[1]]!r}; "
+                f"call the right one, and only that one, {names[0]!r}."
+            )
+        if found:
+            return found[0]
+    return None
+
+
+def _find_columns(text: str, path: Path) -> tuple[Iterator[tuple[int, list[str]]], int, int]:
+    for delimiter in _DELIMITERS:
+        rows = _rows(text, delimiter, path)
+        for _, header in islice(rows, _HEADER_WITHIN):
+            path_column = _column(header, _PATH_COLUMNS, path)
+            if (
+                path_column is not None
+                and (label_column := _column(header, _LABEL_COLUMNS, path)) is not None
+            ):
+                return _no_wider_than(len(header), rows, path), path_column, label_column
+    for delimiter in _DELIMITERS:
+        if all(len(cells) == 2 for _, cells in _rows(text, delimiter, path)):
+            return _rows(text, delimiter, path), 0, 1
+    raise AcclimateError(f"{path} has no columns named path and label; add the header line path,label.")
+
+
+def _no_wider_than(
+    width: int, rows: Iterator[tuple[int, list[str]]], path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    for line, cells in rows:
+        if any(cells[width:]):
+            raise AcclimateError(
+                f"Line {line} of {path} has more cells than the header; quote names that hold the delimiter."
+            )
+        yield line, cells
