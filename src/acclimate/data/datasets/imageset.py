@@ -44,7 +44,7 @@ def _index(indices: Indices) -> np.ndarray | slice:
     return indices if isinstance(indices, slice) else np.asarray(indices, np.int64)
 
 
-def _stack(images: Iterable[Image.Image], prepare: Prepare | None) -> np.ndarray:
+def stack(images: Iterable[Image.Image], prepare: Prepare | None) -> np.ndarray:
     arrays = [np.asarray(prepare(image) if prepare else image) for image in images]
     if len({array.shape for array in arrays}) > 1:
         raise AcclimateError("The images differ in size; pass `prepare` to resize and crop them.")
@@ -59,7 +59,7 @@ class ArrayReader:
         batch = np.ascontiguousarray(self.images[rows])
         if batch.shape[3] == 1:
             batch = batch.repeat(3, axis=3)
-        return _stack(map(Image.fromarray, batch), prepare) if prepare else batch
+        return stack(map(Image.fromarray, batch), prepare) if prepare else batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class FileReader:
     paths: Sequence[Path]
 
     def __call__(self, rows: np.ndarray, prepare: Prepare | None) -> np.ndarray:
-        return _stack((read_image(self.paths[row]) for row in rows), prepare)
+        return stack((read_image(self.paths[row]) for row in rows), prepare)
 
 
 def from_arrays(

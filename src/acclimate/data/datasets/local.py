@@ -10,18 +10,24 @@ from acclimate.data.datasets.imageset import ImageSet, from_arrays, from_files
 from acclimate.data.images import find_images
 from acclimate.errors import AcclimateError
 
+_KEYS = ("images", "labels", "classes")
 
-def read_npz(path: Path) -> ImageSet:
-    """Read `images`, `labels` and, if it is there, `classes`."""
+
+def read_arrays(path: Path, *required: str) -> dict[str, np.ndarray]:
+    """Those of `images`, `labels` and `classes` that an .npz file holds."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            images, labels = archive["images"], archive["labels"]
-            classes = archive["classes"].astype(str).ravel().tolist() if "classes" in archive else None
+            return {key: archive[key] for key in _KEYS if key in required or key in archive}
     except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise AcclimateError(
             f"{path} is not a dataset ({error}); save one with numpy.savez(path, images=..., labels=...)."
         ) from None
-    return from_arrays(images, labels, classes)
+
+
+def read_npz(path: Path) -> ImageSet:
+    arrays = read_arrays(path, "images", "labels")
+    classes = arrays["classes"].astype(str).ravel().tolist() if "classes" in arrays else None
+    return from_arrays(arrays["images"], arrays["labels"], classes)
 
 
 def read_class_folders(folder: Path) -> ImageSet:
