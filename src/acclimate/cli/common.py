@@ -1,7 +1,8 @@
 """What the commands share: the terminal, and options of the form key=value."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -28,6 +29,11 @@ def progress() -> "Progress":
         console=error_console,
         disable=not error_console.is_terminal,
     )
+
+
+def tracker(bar: "Progress", description: str) -> Callable[[int], Callable[[int], None]]:
+    """A function that starts a task of a given length, and returns the function that advances it."""
+    return lambda total: partial(bar.advance, bar.add_task(description, total=total))
 
 
 def parse_options(pairs: Iterable[str] | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,19 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # rows; a spreadsheet may have a title above its header
 _PATH_COLUMNS = ("path", "filepath", "file", "filename", "image", "imagepath", "imagename", "imageid", "id")
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "classes", "category", "target", "wnid")
-_NUMBERED_CLASS = re.compile(r'"?(\d+)"?\s*[,;:\t|]\s*(.+)')
+_NAME_COLUMNS = (
+    "name",
+    "names",
+    "classname",
+    "classnames",
+    "classes",
+    "labels",
+    "label",
+    "category",
+    "class",
+)
+_INDEX_COLUMNS = ("index", "idx", "classindex", "classid", "number", "id")
+_NUMBERED_CLASS = re.compile(r'"?(\d+)(?:\.0+)?"?\s*[,;:\t|]\s*(.+)', re.DOTALL)
 
 
 class LabelRow(NamedTuple):
@@ -56,22 +68,23 @@ def read_path_list(path: Path) -> list[str]:
 
 
 def read_class_list(path: Path, count: int) -> tuple[str, ...]:
-    """`count` names in output order: one a line, lines of index and name, or JSON."""
+    """`count` names in output order: one a line, a table of index and name, or JSON."""
     text = _read_text(path)
-    names = _json_lines(text, path) if path.suffix.lower() == ".json" else _lines(text)
-    if len(names) == count + 1 and _is_class_header(names[0]):
-        del names[0]
-    if len(names) != count:
+    lines = _json_lines(text, path) if path.suffix.lower() == ".json" else _lines(text)
+    if len(lines) > count:
+        lines = _below_class_header(text, path) or lines
+    if len(lines) != count:
         raise AcclimateError(
-            f"{path} has {len(names)} lines, but the model has {count} outputs; "
+            f"{path} has {len(lines)} names, but the model has {count} outputs; "
             "give one class name a line, in the order of the outputs, and nothing else."
         )
-    numbered = {int(match[1]): match[2] for name in names if (match := _NUMBERED_CLASS.fullmatch(name))}
-    if len(numbered) < count:
-        return tuple(names)
-    if min(numbered) > 1 or max(numbered) - min(numbered) >= count:
-        raise AcclimateError(f"The class numbers in {path} have gaps; number them from 0 to {count - 1}.")
-    return tuple(_unquote(numbered[index]) for index in sorted(numbered))
+    numbered = [match for line in lines if (match := _NUMBERED_CLASS.fullmatch(line))]
+    if len(numbered) == count:
+        names = {int(match[1]): _unquote(match[2]) for match in numbered}
+        if sorted(names) not in (list(range(count)), list(range(1, count + 1))):
+            raise AcclimateError(f"The class numbers in {path} skip or repeat; use 0 to {count - 1}.")
+        lines = [names[index] for index in sorted(names)]
+    return tuple(" ".join(name.split()) for name in lines)
 
 
 def _read_text(path: Path) -> str:
@@ -111,8 +124,23 @@ def _json_lines(text: str, path: Path) -> list[str]:
     raise AcclimateError(f"{path} is not a list of class names or a table of their indexes; write a list.")
 
 
-def _is_class_header(line: str) -> bool:
-    return _key(re.split(f"[{_DELIMITERS}]", line)[-1]) in (*_LABEL_COLUMNS, "name", "names", "classnames")
+def _below_class_header(text: str, path: Path) -> list[str]:
+    """The rows of a table with a column of class names, each as "name" or "index,name"."""
+    for delimiter in _DELIMITERS:
+        rows = _rows(text, delimiter, path)
+        for _, header in islice(rows, _HEADER_WITHIN):
+            if (name := _column(header, _NAME_COLUMNS, path)) is None:
+                continue
+            if len(header) == 1:  # so a comma is part of a name
+                return list(dropwhile(header[0].__ne__, _lines(text)))[1:]
+            index = _column(header, _INDEX_COLUMNS, path)
+            padded = (cells + [""] * len(header) for _, cells in _no_wider_than(len(header), rows, path))
+            return [
+                f"{row[index]},{row[name]}" if index is not None and row[index][:1].isdecimal() else row[name]
+                for row in padded
+                if row[name]
+            ]
+    return []
 
 
 def _key(cell: str) -> str:
@@ -134,6 +162,7 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str
 
 
 def _column(header: list[str], names: tuple[str, ...], path: Path) -> int | None:
+    """The first name is the proper one, and the last is a last resort."""
     keys = [_key(cell) for cell in header]
     for wanted in (names[:1], names[1:-1], names[-1:]):
         found = [column for column, key in enumerate(keys) if key in wanted]

@@ -1,0 +1,106 @@
+"""The arguments that `predict` and `export` have in common."""
+
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from acclimate.errors import AcclimateError
+
+if TYPE_CHECKING:
+    from acclimate.models import Classifier
+
+
+class Precisions(StrEnum):
+    auto = "auto"
+    fp32 = "fp32"
+    bf16 = "bf16"
+
+
+_MODEL, _ADAPTING = "Model", "Adapting"
+
+Model = Annotated[
+    str,
+    Argument(
+        help="timm/NAME, a torchvision or Hugging Face name, a checkpoint from train, "
+        "a built-in architecture with --weights, or module:factory."
+    ),
+]
+Weights = Annotated[Path | None, Option(help="Weights to load into the model.", rich_help_panel=_MODEL)]
+Classes = Annotated[
+    Path | None, Option(help="Class names, one a line, in the order of the outputs.", rich_help_panel=_MODEL)
+]
+Size = Annotated[int | None, Option(help="Input size, in place of the model's.", rich_help_panel=_MODEL)]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Input mean, in place of the model's.", rich_help_panel=_MODEL)
+]
+Std = Annotated[
+    str | None,
+    Option(metavar="R,G,B", help="Input deviation, in place of the model's.", rich_help_panel=_MODEL),
+]
+Method = Annotated[
+    str | None,
+    Option(
+        "--method",
+        "-m",
+        help="A method's name, or module:object. By default the state's method, or else auto.",
+        rich_help_panel=_ADAPTING,
+    ),
+]
+Options = Annotated[
+    list[str] | None,
+    Option(
+        "--option",
+        metavar="KEY=VALUE",
+        help="An option of the method; repeatable.",
+        rich_help_panel=_ADAPTING,
+    ),
+]
+BatchSize = Annotated[int, Option(min=1, help="Images in a batch.", rich_help_panel=_ADAPTING)]
+Epochs = Annotated[
+    int,
+    Option(
+        min=0, help="Learn in this many passes first, in place of one online pass.", rich_help_panel=_ADAPTING
+    ),
+]
+Ordered = Annotated[
+    bool,
+    Option(
+        "--ordered", help="The images' order is a real stream: do not shuffle.", rich_help_panel=_ADAPTING
+    ),
+]
+LearnEvery = Annotated[int, Option(min=1, help="Learn on every nth batch only.", rich_help_panel=_ADAPTING)]
+Seed = Annotated[int, Option(min=0, help="Seeds the shuffle and the method.", rich_help_panel=_ADAPTING)]
+Precision = Annotated[
+    Precisions, Option(help="auto is bfloat16 where the hardware has it.", rich_help_panel=_ADAPTING)
+]
+Device = Annotated[
+    str | None,
+    Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.", rich_help_panel=_ADAPTING),
+]
+
+
+def open_model(
+    model: str,
+    weights: Path | None,
+    classes: Path | None,
+    size: int | None,
+    mean: str | None,
+    std: str | None,
+) -> "Classifier":
+    from acclimate.data.tables import read_class_list
+    from acclimate.models import load_model
+
+    classifier = load_model(model, weights, size=size, mean=_numbers(mean), std=_numbers(std))
+    if classes is None:
+        return classifier
+    return replace(classifier, classes=read_class_list(classes, len(classifier.classes)))
+
+
+def _numbers(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError as error:
+        raise AcclimateError(f"{text!r} is not a list of numbers; write it like 0.5,0.5,0.5.") from error

@@ -1,0 +1,100 @@
+"""`acclimate predict`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from acclimate.cli import arguments
+from acclimate.cli.common import console, parse_options, printable, progress, tracker
+
+if TYPE_CHECKING:
+    from acclimate.predict import Summary
+
+
+def predict(
+    model: arguments.Model,
+    images: Annotated[
+        list[Path], Argument(help="A folder, image files, a text file of paths, or a .npy or .npz file.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The CSV file to write.")],
+    labels: Annotated[
+        Path | None, Option(help="A CSV of path,label, to score against. Class folders need none.")
+    ] = None,
+    state: Annotated[
+        Path | None, Option(help="Carry on from this file if it exists, and save to it at the end.")
+    ] = None,
+    weights: arguments.Weights = None,
+    classes: arguments.Classes = None,
+    size: arguments.Size = None,
+    mean: arguments.Mean = None,
+    std: arguments.Std = None,
+    method: arguments.Method = None,
+    options: arguments.Options = None,
+    batch_size: arguments.BatchSize = 64,
+    epochs: arguments.Epochs = 0,
+    ordered: arguments.Ordered = False,
+    learn_every: arguments.LearnEvery = 1,
+    seed: arguments.Seed = 0,
+    precision: arguments.Precision = arguments.Precisions.auto,
+    device: arguments.Device = None,
+) -> None:
+    """Adapt a model to your images, and write a prediction for each."""
+    from acclimate.predict import Settings, predict
+    from acclimate.predict.settings import check_output
+
+    for written in filter(None, (output, state)):
+        check_output(written, [model, weights, classes])
+    settings = Settings(
+        method,
+        parse_options(options),
+        batch_size,
+        epochs,
+        ordered,
+        seed,
+        precision.value,
+        device,
+        learn_every,
+    )
+    classifier = arguments.open_model(model, weights, classes, size, mean, std)
+    with progress() as bar:
+        summary = predict(
+            classifier,
+            images,
+            output,
+            settings,
+            labels=labels,
+            state=state,
+            track=tracker(bar, "Adapting"),
+        )
+    if summary.written:
+        _show(summary)
+    for note in summary.notes:
+        console.print(printable(note), style="yellow", soft_wrap=True)
+    if summary.written:
+        console.print(printable(f"Wrote {output}" + (f" and {state}" if state else "")), soft_wrap=True)
+
+
+def _show(summary: "Summary") -> None:
+    from rich.table import Table
+
+    status = summary.status
+    rows = [
+        ("Method", status.method, "{}"),
+        ("Images", summary.images, "{:,}"),
+        ("Failed", summary.failed or None, "{:,}"),
+        ("With labels", summary.scored or None, "{:,}"),
+        ("Error before", summary.error_before, "{:.1f}%"),
+        ("Error after", summary.error_after, "{:.1f}%"),
+        ("Drift", status.drift, "{:.2f}"),
+        ("Share from adaptation", status.adapted_share, "{:.0%}"),
+        ("Stream order", "in use" if status.order_in_use else None, "{}"),
+        ("Updates rolled back", status.rollbacks or None, "{:,}"),
+    ]
+    table = Table(show_header=False)
+    table.add_column()
+    table.add_column(justify="right")
+    for name, value, form in rows:
+        if value is not None:
+            table.add_row(name, form.format(value))
+    console.print(table)

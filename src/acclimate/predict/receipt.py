@@ -1,0 +1,60 @@
+"""Replacing the predictions and the state so that a run killed at any moment can just be started again.
+
+The state goes last, so a run that stops short of it is repeated from the same state. A receipt beside
+the state recognises a run that got past it, whose images would otherwise be learnt a second time.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from acclimate.data.sources import Files, Source
+from acclimate.engine.adapter import Adapter
+from acclimate.files import atomic_path
+
+
+@dataclass(frozen=True)
+class Receipt:
+    state: Path
+    output: Path
+    job: bytes
+
+    @classmethod
+    def of(
+        cls, state: Path, output: Path, source: Source, files: Iterable[Path], choices: object
+    ) -> "Receipt":
+        digest = hashlib.sha256(repr((choices, str(output.resolve()))).encode())
+        images = map(source.path, range(len(source))) if isinstance(source, Files) else ()
+        for paths in (files, images):
+            for path in paths:
+                digest.update(os.fsencode(os.path.abspath(path)))  # noqa: PTH100 - fast
+                with suppress(OSError, ValueError):
+                    status = os.stat(path)  # noqa: PTH116
+                    digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+        return cls(state, output, digest.digest())
+
+    @property
+    def path(self) -> Path:
+        return self.state.resolve().with_name(f".{self.state.name}.receipt")
+
+    def says_done(self) -> bool:
+        if not all(path.is_file() for path in (self.path, self.state, self.output)):
+            return False
+        return self.path.read_bytes() == self._digest(self.state)
+
+    def save_state(self, adapter: Adapter) -> None:
+        """Call once the predictions are written."""
+        with atomic_path(self.state) as new_state:
+            adapter.save(new_state)
+            with atomic_path(self.path) as receipt:
+                receipt.write_bytes(self._digest(new_state))
+
+    def _digest(self, state: Path) -> bytes:
+        digest = hashlib.sha256(self.job)
+        for path in (state, self.output):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest().encode()

@@ -1,0 +1,84 @@
+"""How to adapt: the choices that `predict` and `export` share."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+
+from acclimate.api import adapt
+from acclimate.data.images import IMAGE_SUFFIXES
+from acclimate.engine.adapter import Adapter
+from acclimate.engine.hardware import Precision
+from acclimate.engine.state_files import Header
+from acclimate.errors import AcclimateError
+from acclimate.methods import DEFAULT_METHOD, create_method
+from acclimate.models import Classifier
+from acclimate.models.imports import import_object
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str | None = None
+    """A method's name, or `module:object`. By default the state's, with its options, or else the default."""
+    options: dict[str, Any] = field(default_factory=dict)
+    batch_size: int = 64
+    epochs: int = 0
+    """Passes to learn in before predicting; with none, learning and predicting are one pass."""
+    ordered: bool = False
+    seed: int = 0
+    precision: Precision = "auto"
+    device: str | None = None
+    learn_every: int = 1
+
+    def adapter(self, classifier: Classifier, device: torch.device, state: Path | None = None) -> Adapter:
+        """A new adapter, carrying on from `state` if that exists."""
+        state = state if state and state.exists() else None
+        saved = _header_of(state) if state else None
+        method = self.method or (saved.method if saved else DEFAULT_METHOD)
+        options = saved.settings if saved and saved.method == method else {}
+        if method == "auto":
+            options = options | {"use_order": self.ordered or options.get("use_order", False)}
+        # Only the user may name code; a state file may not.
+        chosen = import_object(method) if self.method and ":" in method else method
+        adapter = adapt(
+            classifier.net,
+            create_method(chosen, **options | self.options),
+            precision=self.precision,
+            device=device,
+            seed=self.seed,
+            mean=classifier.preprocessing.mean,
+            std=classifier.preprocessing.std,
+            learn_every=self.learn_every,
+        )
+        if state:
+            adapter.load(state)
+        return adapter
+
+
+def _header_of(state: Path) -> Header | None:
+    """None for a file that `Adapter.load` will refuse, with the reason."""
+    with suppress(SafetensorError, ValidationError), safe_open(state, "pt") as file:
+        for text in (file.metadata() or {}).values():
+            return Header.model_validate_json(text)
+    return None
+
+
+def check_output(output: Path, inputs: Iterable[str | Path | None]) -> None:
+    """Refuse, before any work is done, an output that cannot be written or would replace an input."""
+    target = output.resolve()
+    if target.exists() and not target.is_file():
+        raise AcclimateError(f"{output} is not a file; give the name of a file to write.")
+    if target.suffix.lower() in IMAGE_SUFFIXES:
+        raise AcclimateError(f"{output} is the name of an image; choose another name to write to.")
+    for path in (Path(path) for path in inputs if path):
+        if path.resolve() == target or (path.exists() and target.exists() and path.samefile(target)):
+            raise AcclimateError(f"{output} is also an input; choose another name to write to.")
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise AcclimateError(f"Cannot write in {folder}; choose another place for {output.name}.")

@@ -1,0 +1,241 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tiny_classifier import CLASSES, MODEL, coloured, colours, invoke, read_rows, refusal, write_folder
+
+import acclimate
+from acclimate.data.sources import Files
+from acclimate.predict import Settings
+from acclimate.predict.batches import Batches
+
+CAST = {"cast": (120, 0, 0)}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def photos(in_scratch):
+    return write_folder(Path("photos"), **CAST)
+
+
+def predict(images, *options, output="out.csv"):
+    return invoke("predict", MODEL, images, "-o", output, "--batch-size", 15, "--precision", "fp32", *options)
+
+
+def errors(result):
+    assert result.exit_code == 0, result.output
+    return [float(number) for number in re.findall(r"Error \w+\W+([\d.]+)%", result.stdout)]
+
+
+def rows(name="out.csv"):
+    return read_rows(Path(name))
+
+
+def test_a_folder_sorted_by_class_is_shuffled_and_rows_come_out_sorted(photos):
+    assert errors(predict(photos, "-m", "norm")) == [66.7, 0.0]
+    assert list(rows()[0])[:3] == ["path", "label", "confidence"]
+    assert [row["path"] for row in rows()] == sorted(str(p.relative_to(photos)) for p in photos.glob("*/*"))
+    assert all(row["path"].startswith(row["label"]) for row in rows())
+    assert errors(predict(photos, "-m", "norm", "--ordered", "--batch-size", 10))[1] > 20
+
+
+def test_the_default_method_lowers_the_error():
+    images, labels = coloured(600, **CAST)
+    np.savez("images.npz", images=images, labels=2 - labels, classes=CLASSES[::-1])
+    before, after = errors(predict("images.npz"))
+    assert after < before / 2
+
+
+def test_labels_do_not_steer(photos):
+    Path("wrong.csv").write_text("path,label\n" + "".join(f"{n}.png,blue\n" for n in range(30)))
+    predict(photos, output="a.csv")
+    predict(photos, "--labels", "wrong.csv", output="b.csv")
+    assert [list(row.values())[:4] for row in rows("a.csv")] == [
+        list(row.values())[:4] for row in rows("b.csv")
+    ]
+
+
+@pytest.mark.parametrize("epochs", [0, 2])
+def test_an_ordered_run_is_the_librarys_result(epochs):
+    images = np.random.default_rng(0).permutation(coloured(30, **CAST)[0])
+    np.save("images.npy", images)
+    predict(
+        "images.npy", "--ordered", "-m", "tent", "--option", "lr=0.1", "--epochs", epochs, "--learn-every", 2
+    )
+    classifier = colours()
+    batches = classifier.preprocessing.normalise(images).split(15)
+    model = acclimate.adapt(classifier.net, "tent", lr=0.1, precision="fp32", learn_every=2)
+    if epochs:
+        with model.fit(batches, epochs).paused():
+            logits = [model(batch) for batch in batches]
+    else:
+        logits = [model(batch) for batch in batches]
+    expected = torch.cat(logits).softmax(1).amax(1).tolist()
+    assert [float(row["confidence"]) for row in rows()] == pytest.approx(expected, abs=1e-4)
+
+
+def test_missing_classes_do_not_shift_the_others():
+    folder = write_folder(Path("photos"))
+    (folder / "blue").rename(folder / ".blue")
+    (folder / "green").rename(folder / "Green")
+    assert errors(predict(folder, "-m", "source")) == [0.0, 0.0]
+
+
+@pytest.mark.parametrize("form", ["{}/{}.png", "photos\\{}\\{}.png", "./{}/{}.png", "{1}.png", "{1}"])
+def test_label_files_find_their_images(photos, form):
+    lines = [f"{form.format(CLASSES[n // 10], n)};{CLASSES[n // 10]}\r\n" for n in range(20)]
+    Path("labels.csv").write_text("\ufeffPath;Label\r\n" + "".join(lines) + "gone.png;red", encoding="utf-8")
+    result = predict(photos, "--labels", "labels.csv", "-m", "norm")
+    assert errors(result) == [50.0, 0.0] and "name no image: 1" in result.stdout
+
+
+def test_bad_images_get_a_row_and_the_run_goes_on(photos):
+    (photos / "red/0.png").write_bytes((photos / "red/0.png").read_bytes()[:80])
+    (photos / "red/1.png").write_bytes(b"")
+    result = predict(photos, "--batch-size", 1)
+    failed = {row["path"]: row["error"] for row in rows() if not row["label"]}
+    assert "truncated" in failed["red/0.png"] and "empty" in failed["red/1.png"] and len(failed) == 2
+    assert len(rows()) == 30 and re.search(r"Failed\W+2 ", result.stdout) and result.exit_code == 0
+
+
+def test_names_stay_text():
+    folder = write_folder(Path("photos"), 3, by_class=False)
+    for number, name in enumerate(["=1+1.png", "<b>.png", '猫,"é".png']):
+        (folder / f"{number}.png").rename(folder / name)
+    (folder / "[red]\x1b[2J.png").touch()
+    Path("classes.txt").write_text("=red\n@green\nblue\n")
+    result = predict(folder, "-m", "source", "--classes", "classes.txt")
+    labelled = {row["path"]: row["label"] for row in rows() if row["label"]}
+    assert labelled == {"./=1+1.png": "'=red", "<b>.png": "'@green", '猫,"é".png': "blue"}
+    assert "[red]?[2J.png" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent"], "nothing at absent"),
+        (["empty"], "no images"),
+        (["broken"], "file is empty"),
+        (["photos", "-m", "tnet"], "Unknown method"),
+        (["photos", "--option", "rate=1"], "no option 'rate'"),
+        (["photos", "--option", "seed=1"], "no option 'seed'"),
+        (["photos", "--option", "lr"], "key=value"),
+        (["photos", "--device", "abacus"], "abacus"),
+        (["photos", "--labels", "absent.csv"], "absent.csv"),
+        (["photos", "--labels", "labels.csv"], "Line 2 of labels.csv: The model has no class 'mauve'"),
+        (["photos", "--labels", "labels.csv", "-o", "labels.csv"], "also an input"),
+        (["photos", "--state", "out.csv"], "also an input"),
+        (["photos", "--state", "labels.csv"], "not a state file"),
+        (["photos", "-o", "photos/red/0.png"], "name of an image"),
+        (["photos", "-o", "empty"], "not a file"),
+        (["photos", "--std", "0,1,1"], "above 0"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_no_file(photos, arguments, cause):
+    for folder in ("empty", "broken"):
+        Path(folder).mkdir()
+    Path("broken/a.png").touch()
+    Path("labels.csv").write_text("path,label\nred/0.png,mauve\n")
+    before = files()
+    assert cause in refusal(predict(*arguments))
+    assert files() == before
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_state_carries_on_with_its_own_method():
+    images = np.random.default_rng(0).permutation(coloured(60, **CAST)[0])
+    for name, part in {"all": images, "first": images[:30], "second": images[30:]}.items():
+        np.save(f"{name}.npy", part)
+    method = ("-m", "tent", "--option", "lr=0.1")
+    predict("all.npy", "--ordered", *method, output="all.csv")
+    predict("first.npy", "--ordered", "--state", "state.safetensors", *method)
+    predict("second.npy", "--ordered", "--state", "state.safetensors")
+    assert [row["confidence"] for row in rows()] == [row["confidence"] for row in rows("all.csv")[30:]]
+    before = files()
+    assert "saved by tent" in refusal(predict("all.npy", "--state", "state.safetensors", "-m", "sar"))
+    assert files() == before
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("renames_done", range(6))
+def test_killed_between_any_two_writes_and_started_again(photos, monkeypatch, renames_done):
+    def run(name):
+        return predict(photos, "--state", f"{name}.safetensors", output=f"{name}.csv")
+
+    for name in ("whole", "killed"):
+        predict(photos, "--state", f"{name}.safetensors", "-m", "tent", "--option", "lr=0.1")
+    run("whole")
+    budget, rename = iter(range(renames_done)), Path.replace
+
+    def rename_or_die(source, target):
+        if next(budget, None) is None:
+            raise Killed
+        return rename(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Path, "replace", rename_or_die)
+        run("killed")
+        raise Killed  # after the last write, before the process ends
+    assert run("killed").exit_code == 0
+    for suffix in ("csv", "safetensors"):
+        assert Path(f"killed.{suffix}").read_bytes() == Path(f"whole.{suffix}").read_bytes()
+
+
+def test_changed_images_are_not_taken_for_a_finished_run(photos):
+    predict(photos, "--state", "state.safetensors")
+    assert "already" in predict(photos, "--state", "state.safetensors").stdout
+    write_folder(photos, seed=1)
+    assert errors(predict(photos, "--state", "state.safetensors"))
+
+
+def test_decoding_stays_a_bounded_way_ahead(photos):
+    opened = []
+
+    class Watched(Files):
+        def path(self, index):
+            opened.append(index)
+            return super().path(index)
+
+    source = Watched(photos, ["red/0.png"] * 5000)
+    batches = iter(Batches(source, colours().preprocessing, Settings(batch_size=16), torch.device("cpu")))
+    for done in range(1, 60):
+        next(batches)
+        assert len(opened) <= 16 * done + 64
+
+
+def test_two_workers_write_the_one_csv(photos):
+    (photos / "red/0.png").write_bytes(b"")
+    predict(photos, "-m", "source", "--batch-size", 4, output="alone.csv")
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = f"--local-addr 127.0.0.1 -m acclimate predict {MODEL} photos -o shared.csv --method source"
+    done = subprocess.run(
+        [sys.executable, *f"{launch} {command} --batch-size 4 --precision fp32 --device cpu".split()],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert (
+        Path("shared.csv").read_bytes() == Path("alone.csv").read_bytes() and done.stdout.count("Wrote") == 1
+    )
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys, acclimate.cli; print(*{'torch', 'numpy', 'PIL', 'pydantic'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
