@@ -3,10 +3,12 @@
 import json
 import os
 import tempfile
+import threading
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import product
 from pathlib import Path
@@ -25,7 +27,8 @@ from acclimate.data.seeding import check_seed
 from acclimate.errors import AcclimateError
 
 _BATCH_BYTES = 4 << 20
-_MAX_WORKERS = 8  # each holds one image, which may be large
+_MAX_WORKERS = 8
+_LARGE_BYTES = 40 << 20  # corrupting takes up to 20 times an image's size, so larger ones wait their turn
 Progress = Callable[[int, int], None]  # images just written, and how many there are in all
 
 
@@ -137,17 +140,19 @@ def _png_names(paths: Sequence[Path], root: Path) -> list[Path]:
 
 def _write_files(paths: Sequence[Path], root: Path, folder: Path, plan: Plan, progress: Progress) -> Outcome:
     names, shifts = _png_names(paths, root), plan.shifts
+    one_at_a_time = threading.Lock()
 
     def write(number: int) -> str | None:
         try:
             pixels = np.asarray(plan.crop(read_image(paths[number])))
         except AcclimateError as error:
             return str(error)
-        for name, severity in shifts:
-            target = folder / name / str(severity) / names[number]
-            target.parent.mkdir(parents=True, exist_ok=True)
-            copy = corrupt(pixels, name, severity, plan.seed, plan.constants, ids=[number])
-            Image.fromarray(copy).save(target, compress_level=1)
+        with one_at_a_time if pixels.nbytes > _LARGE_BYTES else nullcontext():
+            for name, severity in shifts:
+                target = folder / name / str(severity) / names[number]
+                target.parent.mkdir(parents=True, exist_ok=True)
+                copy = corrupt(pixels, name, severity, plan.seed, plan.constants, ids=[number])
+                Image.fromarray(copy).save(target, compress_level=1)
         return None
 
     skipped = []

@@ -55,14 +55,14 @@ class Stream(BaseModel):
 
     schedule: Literal["reset", "continual", "gradual", "mixed", "clean"] = "continual"
     order: Order = "shuffled"
-    cycles: int = Field(1, ge=1, le=10_000)  # times through the schedule, freshly ordered, with no reset
-    run_length: float = Field(50, ge=1)  # runs, interrupted
-    interruptions: float = Field(0.1, gt=0, le=0.5)  # interrupted: share of images moved out of their runs
-    concentration: float = Field(1.0, gt=0)  # dirichlet
-    chunks: int = Field(10, ge=1, le=10_000)  # dirichlet
-    ratio: float = Field(100, ge=1)  # label_shift, long_tailed: commonest class over rarest
-    period: int | None = Field(None, ge=1, le=100_000)  # label_shift; by default, the mean class size
-    majority: float = Field(0.8, gt=0, lt=1)  # skewed
+    cycles: int = Field(default=1, ge=1, le=10_000)  # times through the schedule, with no reset
+    run_length: float = Field(default=50, ge=1)  # runs, interrupted
+    interruptions: float = Field(default=0.1, gt=0, le=0.5)  # interrupted: share taken out of runs
+    concentration: float = Field(default=1.0, gt=0)  # dirichlet
+    chunks: int = Field(default=10, ge=1, le=10_000)  # dirichlet
+    ratio: float = Field(default=100, ge=1)  # label_shift, long_tailed: commonest class over rarest
+    period: int | None = Field(default=None, ge=1, le=100_000)  # label_shift; else mean class size
+    majority: float = Field(default=0.8, gt=0, lt=1)  # skewed
 
     @property
     def balanced_score(self) -> bool:

@@ -25,9 +25,7 @@ def _torchvision(name: str, root: Path, **options: Any) -> Any:
     try:
         return getattr(datasets, name)(root, **options)
     except RuntimeError:
-        raise AcclimateError(
-            f"{root} does not hold the official {name} files; delete it to refetch."
-        ) from None
+        raise AcclimateError(f"{root} does not hold the official {name} files; unpack them there.") from None
 
 
 def _cifar(name: str, split: str, batches: Path) -> ImageSet:
