@@ -24,7 +24,7 @@ def same_weights(a, b):
 
 
 def photo(width=97, height=61):
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+    return Image.fromarray(np.random.default_rng(0).integers(64, 192, (height, width, 3), np.uint8))
 
 
 def prepared(preprocessing, image):
