@@ -55,7 +55,7 @@ def export(
                 advance = track(len(source) * epochs)
                 batches = Batches(source, classifier.preprocessing, settings, device, team, advance, problems)
                 if settings.epochs:
-                    adapter.fit(batches, epochs=epochs)
+                    adapter.fit(batches.for_fit(), epochs=epochs)
                 else:
                     for batch in batches:
                         adapter(batch.images)

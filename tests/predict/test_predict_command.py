@@ -11,6 +11,7 @@ from tiny_classifier import CLASSES, MODEL, coloured, colours, invoke, read_rows
 
 import acclimate
 from acclimate.data.sources import Files
+from acclimate.distributed import Team
 from acclimate.predict import Settings
 from acclimate.predict.batches import Batches
 
@@ -216,6 +217,19 @@ def test_decoding_stays_a_bounded_way_ahead(photos):
     for done in range(1, 60):
         next(batches)
         assert len(opened) <= 16 * done + 64
+
+
+@pytest.mark.parametrize("workers", [2, 3, 7])
+def test_workers_share_out_every_image_and_fit_in_step(photos, workers):
+    source = Files(photos, ["red/0.png"] * 18)
+    shares = [
+        Batches(
+            source, colours().preprocessing, Settings(batch_size=4), torch.device("cpu"), Team(rank, workers)
+        )
+        for rank in range(workers)
+    ]
+    assert sorted(index for share in shares for batch in share for index in batch.indices) == list(range(18))
+    assert len({len(list(share.for_fit())) for share in shares}) == 1
 
 
 def test_two_workers_write_the_one_csv(photos):

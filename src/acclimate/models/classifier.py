@@ -62,7 +62,7 @@ class Preprocessing:
     def normalise(self, images: np.ndarray | Tensor) -> Tensor:
         """Bytes, N × H × W × C, to floats, N × C × H × W in channels-last layout."""
         if isinstance(images, np.ndarray):
-            images = torch.from_numpy(np.require(images, requirements="CW"))
+            images = torch.from_numpy(np.require(images, requirements=["C", "W"]))
         pixels = images.to(torch.float32, copy=True).div_(255)
         if len(self.mean) == 1 and pixels.shape[-1] == 3:
             pixels = pixels @ pixels.new_tensor([[0.299], [0.587], [0.114]])

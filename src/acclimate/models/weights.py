@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -22,6 +23,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         return {key: value for part in _SHOT_PARTS for key, value in read_weights(path / part).items()}
     if not path.is_file():
         raise AcclimateError(f"There is no weights file at {path}; check the path.")
+    content: Any
     try:
         if path.suffix == ".safetensors":
             content = safetensors.torch.load_file(path)

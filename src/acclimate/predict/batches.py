@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -42,6 +42,11 @@ class Batches:
     problems: dict[int, str] = field(default_factory=dict)
     """Why each unreadable image was left out."""
     passes: int = 0
+    equal_shares: bool = False
+
+    def for_fit(self) -> "Batches":
+        """Workers that learn together step together, so a short share repeats a batch."""
+        return replace(self, equal_shares=True)
 
     def __iter__(self) -> Iterator[Batch]:
         plan = self._plan()
@@ -67,7 +72,9 @@ class Batches:
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         # Runs of whole batches: each holds what it would in one process, and a stream keeps its order.
         first, last = (-(-len(batches) * rank // team.size) for rank in (team.rank, team.rank + 1))
-        return batches[first:last]
+        if self.equal_shares:
+            last = first + -(-len(batches) // team.size)
+        return [batches[number % len(batches)] for number in range(first, last)]
 
     def _decode(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         size = self.preprocessing.size

@@ -90,7 +90,7 @@ def classify(
 ) -> Results:
     results = Results(len(batches.source), classes)
     if epochs := batches.settings.epochs:
-        adapter.fit(batches, epochs=epochs)
+        adapter.fit(batches.for_fit(), epochs=epochs)
         batches.problems.clear()
     with adapter.paused() if epochs else nullcontext():
         for images, indices in batches:
