@@ -119,7 +119,8 @@ class Section:
 
     @property
     def title(self) -> str:
-        dataset = Path(self.run.experiment["dataset"]).name or self.run.experiment["dataset"]
+        path = Path(self.run.experiment["dataset"])
+        dataset = Path(path.parent.name, path.name) if path.stem in ("test", "val") else path.name or path
         return f"{self.run.model} on {dataset}, {'multi-pass' if self.multi_pass else 'online'}"
 
     def row_name(self, row: str) -> str:
