@@ -1,0 +1,55 @@
+"""Copying a user's model without changing it."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+
+
+def private_copy(net: nn.Module) -> nn.Module:
+    """A deep copy in evaluation mode, without parallel or compiled wrappers."""
+    if not isinstance(net, nn.Module):
+        raise AcclimateError(f"Expected a torch.nn.Module, not {type(net).__name__}; pass the model itself.")
+    while isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in net._modules:
+        net = next(net.children())
+    for module in net.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise AcclimateError(
+                "The model is TorchScript, whose layers cannot be adapted; pass the module it was made from."
+            )
+        if ".quantized" in type(module).__module__:
+            raise AcclimateError(
+                "The model is quantised, so it has no gradients or statistics to adapt; "
+                "adapt the floating-point model, then freeze and quantise it."
+            )
+    try:
+        copied = copy.deepcopy(net, _derived_tensors(net))
+    except (TypeError, RuntimeError) as error:
+        raise AcclimateError(
+            f"The model cannot be copied ({str(error).splitlines()[0]}); remove that attribute and try again."
+        ) from error
+    try:
+        return copied.eval()
+    except NotImplementedError:
+        raise AcclimateError(
+            "The model is an exported graph, whose layers cannot be adapted; pass the module it was made from."
+        ) from None
+
+
+def sharing_copy(net: nn.Module) -> nn.Module:
+    """A copy whose tensors share memory with `net`'s. Rebind them; never write to them in place."""
+    memo = _derived_tensors(net)
+    for tensor in itertools.chain(net.parameters(), net.buffers()):
+        alias = tensor.detach()
+        memo[id(tensor)] = nn.Parameter(alias, False) if isinstance(tensor, nn.Parameter) else alias
+    return copy.deepcopy(net, memo)
+
+
+def _derived_tensors(net: nn.Module) -> dict[int, Any]:
+    """Weight normalisation and pruning leave results of a graph on modules, which deepcopy refuses."""
+    values = (value for module in net.modules() for value in vars(module).values())
+    return {id(v): v.detach().clone() for v in values if isinstance(v, Tensor) and not v.is_leaf}

@@ -1,0 +1,40 @@
+"""Keeping bad values out of the state."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+#: Far above raw 16-bit pixels. Beyond it, one image wipes out the statistics of its whole batch.
+MAX_INPUT_MAGNITUDE = 1e6
+
+
+def usable_images(images: Tensor) -> Tensor:
+    """True for each image that holds no NaN, infinite or absurd value."""
+    return images.abs().amax(tuple(range(1, images.ndim))).float() <= MAX_INPUT_MAGNITUDE
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    """One synchronisation for any number of tensors."""
+    sums = [tensor.detach().sum() for tensor in tensors if tensor.is_floating_point()]
+    return not sums or bool(torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all())
+
+
+def state_of(method: nn.Module) -> dict[str, Tensor]:
+    return method.state_dict()
+
+
+class Snapshot:
+    """A method's state before a step. Its memory is reused from step to step."""
+
+    def __init__(self, method: nn.Module) -> None:
+        self._method = method
+        self._saved = [torch.empty_like(tensor) for tensor in state_of(method).values()]
+
+    def take(self) -> None:
+        for saved, tensor in zip(self._saved, state_of(self._method).values(), strict=True):
+            saved.copy_(tensor)
+
+    def restore(self) -> None:
+        for saved, tensor in zip(self._saved, state_of(self._method).values(), strict=True):
+            tensor.copy_(saved)

@@ -1,0 +1,152 @@
+"""The network as a method sees it: images in, float32 logits out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.engine import norms
+from acclimate.engine.copies import sharing_copy
+from acclimate.engine.norms import BatchNorm, Normaliser, source_statistics
+from acclimate.engine.outputs import Call, logits_of
+from acclimate.engine.profile import Profile, pooled
+from acclimate.errors import AcclimateError
+from acclimate.parts.pixels import PixelScale
+from acclimate.parts.randomness import Random
+
+
+@dataclass
+class Runtime:
+    """What a network shares with its twins: the fixed set-up, and the call in progress."""
+
+    source: nn.Module
+    device: torch.device
+    bfloat16: bool
+    exact: bool
+    pixels: PixelScale
+    random: Random
+    call: Call = field(init=False)
+    #: The model's own output for the call, which gives the form of what is returned.
+    output: Any = None
+
+
+class Network:
+    """A working copy of the source model, in evaluation mode, with every weight frozen until trained."""
+
+    def __init__(self, runtime: Runtime, profile: Profile | None = None, tuned: nn.Module | None = None) -> None:
+        self.runtime = runtime
+        self.random = runtime.random
+        self.pixels = runtime.pixels
+        self._profile = profile
+        self._tuned = tuned or _tune(runtime, profile)
+        self.module = sharing_copy(self._tuned)
+        self._normaliser: Normaliser = source_statistics
+        self._features: list[Tensor] | None = None
+        self.norms = {name: m for name, m in self.module.named_modules() if norms.is_norm(m)}
+        self.batch_norms = [] if runtime.exact else norms.route_batch_norms(self.module, self._normalise)
+        #: The parameters that have been given storage of their own, to be changed.
+        self.trained: set[str] = set()
+        if profile and profile.heads:
+            self.module.get_submodule(profile.heads[-1]).register_forward_pre_hook(self._keep_features)
+
+    @property
+    def profile(self) -> Profile:
+        if self._profile is None:
+            raise RuntimeError("The profile is known from `setup` onwards.")
+        return self._profile
+
+    def twin(self) -> Network:
+        """Another copy at the source weights, sharing the memory of all that it does not train."""
+        return Network(self.runtime, self._profile, self._tuned)
+
+    def __call__(self, images: Tensor, normaliser: Normaliser = source_statistics) -> Tensor:
+        """Logits, one row per image (per pixel, for segmentation). `normaliser` stands in for BatchNorm."""
+        logits = logits_of(self.run(self.module, images, normaliser)).float()
+        if logits.ndim > 2:
+            logits = logits.movedim(1, -1).flatten(0, -2)
+        return logits.clamp_min(1e-30).log() if self.profile.returns_probabilities else logits
+
+    def with_features(self, images: Tensor, normaliser: Normaliser = source_statistics) -> tuple[Tensor, Tensor]:
+        """Logits, and the input of the final classifier."""
+        if not self.profile.heads:
+            raise AcclimateError(
+                "The model does not end in a linear layer, so its features cannot be read; "
+                "use a method that needs only logits, such as auto."
+            )
+        self._features = kept = []
+        try:
+            return self(images, normaliser), kept[-1].float()
+        finally:
+            self._features = None
+
+    def run(self, module: nn.Module, images: Tensor, normaliser: Normaliser) -> Any:
+        """Run the model, or a branch of it, in the tuned precision and layout."""
+        runtime = self.runtime
+        given = runtime.call.images
+        if not given.is_floating_point():
+            inputs = images.round().clamp(0, torch.iinfo(given.dtype).max).to(given.dtype)
+        elif runtime.exact and not runtime.bfloat16:
+            inputs = given.clone() if len(images) == len(given) else images.to(given.dtype, copy=True)
+        else:
+            # Always a copy: a model may write to its input.
+            layout = torch.channels_last if self.profile.channels_last else torch.contiguous_format
+            inputs = images.to(memory_format=layout, copy=True)  # type: ignore[call-overload]
+        self._normaliser = normaliser
+        with torch.autocast(runtime.device.type, torch.bfloat16, runtime.bfloat16, cache_enabled=False):
+            output = runtime.call.run(module, inputs)
+        if module is self.module and (runtime.output is None or len(images) == len(given)):
+            runtime.output = output
+        return output
+
+    def affine_names(self) -> list[str]:
+        """The scales and shifts of all normalisation layers."""
+        return [name for prefix, m in self.norms.items() for name, _ in m.named_parameters(prefix, False)]
+
+    def parameter_names(self) -> list[str]:
+        return [name for name, p in self.module.named_parameters() if p.is_floating_point()]
+
+    def source_value(self, name: str) -> Tensor:
+        """A parameter's value in the source model, before any rounding to bfloat16."""
+        owner, _, leaf = name.rpartition(".")
+        value = getattr(self.runtime.source.get_submodule(owner), leaf)
+        value = self._tuned.get_parameter(name) if value is None else value
+        return value.detach().to(self.runtime.device, torch.float32)
+
+    def source_moments(self) -> tuple[Tensor, Tensor]:
+        """The stored means and variances of all BatchNorm layers, end to end."""
+        empty = torch.empty(0, device=self.runtime.device)
+        return (
+            torch.cat([empty, *(layer.module.running_mean for layer in self.batch_norms)]),
+            torch.cat([empty, *(layer.module.running_var for layer in self.batch_norms)]),
+        )
+
+    def _normalise(self, layer: BatchNorm, x: Tensor) -> Tensor:
+        return self._normaliser(layer, x)
+
+    def _keep_features(self, head: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._features is not None:
+            self._features.append(pooled(head, args[0]))
+
+
+def _tune(runtime: Runtime, profile: Profile | None) -> nn.Module:
+    """Convert the frozen weights once, so that no call pays for it."""
+    net = sharing_copy(runtime.source)
+    if runtime.exact and not runtime.bfloat16:
+        return net.to(runtime.device)
+    for module in net.modules():
+        if norms.is_norm(module):
+            norms.give_scale_and_shift(module)
+        if isinstance(module, nn.DataParallel):
+            module.device_ids = []
+    net.to(runtime.device, torch.float32)
+    if profile and profile.channels_last:
+        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if profile and runtime.bfloat16:
+        for module in net.modules():
+            if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.bfloat16()
+    return net

@@ -1,0 +1,94 @@
+"""What a first look at a model and its input reveals."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.engine.copies import sharing_copy
+from acclimate.engine.outputs import Call, logits_of
+from acclimate.errors import AcclimateError
+
+SMALL_IMAGE_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Facts that defaults follow. State files keep them, so that loading needs no image."""
+
+    classes: int
+    image_shape: tuple[int, ...]
+    #: The final classifier, after any others that read the same features.
+    heads: tuple[str, ...]
+    features: int
+    dense: bool
+    returns_probabilities: bool
+    channels_last: bool
+
+    @property
+    def small_images(self) -> bool:
+        return max(self.image_shape[-2:]) <= SMALL_IMAGE_SIDE
+
+
+def probe(net: nn.Module, call: Call) -> Profile:
+    """Run a copy of `net` on two images, in the faster layout if it accepts it."""
+    if call.images.ndim == 4:
+        try:
+            return _probe(net, call, torch.channels_last)
+        except RuntimeError:
+            pass  # Typically `view` on a feature map. Any other fault shows again below.
+    try:
+        return _probe(net, call, torch.contiguous_format)
+    except (AcclimateError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise AcclimateError(
+            f"The model fails on a {call.images.dtype} batch of shape {tuple(call.images.shape)} ({cause}); "
+            "pass what the model itself takes."
+        ) from error
+
+
+def _probe(net: nn.Module, call: Call, layout: torch.memory_format) -> Profile:
+    net = sharing_copy(net).to(memory_format=layout) if _is_planar(net) else sharing_copy(net)  # type: ignore[call-overload]
+    ran: list[tuple[str, nn.Module, Tensor]] = []
+
+    def watch(name: str, module: nn.Module) -> None:
+        module.register_forward_pre_hook(lambda _, args: ran.extend((name, module, x) for x in args[:1]))
+
+    for name, module in net.named_modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            watch(name, module)
+    pair = call.select(torch.tensor([0, -1]))
+    with torch.no_grad():
+        logits = logits_of(pair.run(net, pair.images.contiguous(memory_format=layout))).float()
+    if logits.ndim < 2 or logits.shape[1] < 2:
+        raise AcclimateError(
+            "The model gives one output per image, and adaptation needs one per class; "
+            "for a binary classifier return torch.cat([torch.zeros_like(z), z], dim=1)."
+        )
+    if len(logits) != 2:
+        raise AcclimateError("The model does not return one row per image; pass a batch, images first.")
+    classes = logits.shape[1]
+    final = [entry for entry in ran if isinstance(entry[1], nn.Linear) or entry[1].out_channels == classes]
+    return Profile(
+        classes=classes,
+        image_shape=tuple(call.images.shape[1:]),
+        heads=tuple(name for name, _, x in final if x is final[-1][2]),
+        features=pooled(final[-1][1], final[-1][2]).shape[1] if final else 0,
+        dense=logits[0, 0].numel() > 1,
+        returns_probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 5e-3).all()),
+        channels_last=layout == torch.channels_last and _is_planar(net),
+    )
+
+
+def _is_planar(net: nn.Module) -> bool:
+    return all(parameter.ndim < 5 for parameter in net.parameters())
+
+
+def pooled(head: Any, inputs: Tensor) -> Tensor:
+    """A classifier's input as one row per image."""
+    if inputs.ndim == 2:
+        return inputs
+    return (inputs.movedim(-1, 1) if isinstance(head, nn.Linear) else inputs).flatten(2).mean(2)

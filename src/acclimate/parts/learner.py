@@ -1,0 +1,78 @@
+"""Weights with an optimiser whose whole state is buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from acclimate.parts.weights import Weights
+
+if TYPE_CHECKING:
+    from acclimate.engine.network import Network
+
+Optimizer = Literal["sgd", "nesterov", "adam"]
+
+
+class Learner(Weights):
+    updates: Tensor
+    velocity: Tensor
+    squares: Tensor
+    steps: Tensor
+
+    def __init__(
+        self,
+        network: Network,
+        names: Sequence[str],
+        optimizer: Optimizer,
+        *,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(network, names)
+        self.optimizer, self.momentum, self.weight_decay = optimizer, momentum, weight_decay
+        for parameter in self.tensors:
+            parameter.requires_grad_()
+        self.register_buffer("updates", self.values.new_zeros((), dtype=torch.int64))
+        if momentum:
+            self.register_buffer("velocity", torch.zeros_like(self.values))
+        if optimizer == "adam":
+            self.register_buffer("squares", torch.zeros_like(self.values))
+            self.register_buffer("steps", self.values.new_zeros(()))
+
+    def minimise(self, loss: Tensor, lr: float, kept: Tensor | None = None) -> None:
+        """Take one step, unless `kept` selects no sample."""
+        if not self.can_skip(kept):
+            self.apply_gradient(self.gradient(loss), lr, kept)
+
+    def can_skip(self, kept: Tensor | None) -> bool:
+        """Whether the selection is known to be empty. Only a CPU can tell without waiting."""
+        return kept is not None and kept.is_cpu and not kept.any()
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient of `loss`, laid out like `values`."""
+        if not loss.requires_grad:
+            return torch.zeros_like(self.values)
+        return self.flatten(torch.autograd.grad(loss, self.tensors, materialize_grads=True))
+
+    @torch.no_grad()
+    def apply_gradient(self, gradient: Tensor, lr: float, kept: Tensor | None = None) -> None:
+        # Momentum moves even on a zero gradient; the fused kernels can skip a step without a sync.
+        skip = None if kept is None else (~kept.any()).float()
+        if self.optimizer == "adam":
+            adam(
+                *([tensor] for tensor in (self.values, gradient, self.velocity, self.squares)),
+                max_exp_avg_sqs=[], state_steps=[self.steps], fused=True, found_inf=skip, amsgrad=False,
+                beta1=self.momentum, beta2=0.999, lr=lr, weight_decay=self.weight_decay, eps=1e-8, maximize=False,
+            )  # type: ignore[misc]  # fmt: skip
+        else:
+            sgd(
+                [self.values], [gradient], [self.velocity] if self.momentum else [],
+                fused=True, found_inf=skip, weight_decay=self.weight_decay, momentum=self.momentum, lr=lr,
+                dampening=0.0, nesterov=self.optimizer == "nesterov", maximize=False,
+            )  # fmt: skip
+        self.updates += 1 if kept is None else kept.any()

@@ -1,0 +1,158 @@
+"""Ways to normalise a BatchNorm layer's input. Pass one to the network: `network(images, statistics.batch)`.
+
+A forward pass only notes what it saw. Nothing changes until the method calls `advance` or `follow`, so a
+second pass cannot count twice.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.engine.norms import BatchNorm, Normaliser, source_statistics
+
+if TYPE_CHECKING:
+    from acclimate.engine.network import Network
+
+RECENT_IMAGES = 512
+
+
+def values_per_channel(x: Tensor) -> int:
+    return x.numel() // x.shape[1]
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Channel values, optionally one row per image, shaped to broadcast against `x`."""
+    return values.view(*values.shape, *[1] * (x.ndim - 2))
+
+
+def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and biased variance per channel, in float32 and without gradients."""
+    # The unused running buffers are what makes the kernel answer in float32 for bfloat16 input.
+    unused = x.new_zeros(x.shape[1], dtype=torch.float32)
+    return torch.batch_norm_update_stats(x.detach(), unused, unused.clone(), 0.0)
+
+
+class Statistics(nn.Module):
+    """A mean and a variance for every BatchNorm channel, starting from the source's."""
+
+    mean: Tensor
+    variance: Tensor
+    images: Tensor
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self._layers = network.batch_norms
+        self.source_mean, self.source_variance = network.source_moments()
+        self.register_buffer("mean", self.source_mean.clone())
+        self.register_buffer("variance", self.source_variance.clone())
+        self.register_buffer("images", torch.zeros(()))
+        self._seen: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+    def stored(self, layer: BatchNorm, x: Tensor) -> Tensor:
+        return layer.normalise(x, self.mean[layer.span], self.variance[layer.span])
+
+    def batch(self, layer: BatchNorm, x: Tensor) -> Tensor:
+        """The batch's own statistics, with gradients through them. A lone value has none: it takes the source's."""
+        if values_per_channel(x) == 1:
+            self._seen.pop(layer.span.start, None)
+            return source_statistics(layer, x)
+        y, mean, inverse_deviation = torch.native_batch_norm(
+            x, layer.module.weight, layer.module.bias, None, None, True, 0.0, layer.eps
+        )
+        self.note(layer, x, mean, inverse_deviation.detach().pow(-2).sub_(layer.eps))
+        return y
+
+    def blended(self, batch_share: float, *, with_source: bool = False) -> Normaliser:
+        """The stored statistics (or the source's), moved `batch_share` of the way to the batch's."""
+        base = (self.source_mean, self.source_variance) if with_source else (self.mean, self.variance)
+
+        def normalise(layer: BatchNorm, x: Tensor) -> Tensor:
+            if x.requires_grad:
+                variance, mean = torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)
+            else:
+                mean, variance = batch_moments(x)
+            mean = base[0][layer.span].lerp(mean, batch_share)
+            variance = base[1][layer.span].lerp(variance, batch_share)
+            self.note(layer, x, mean, variance)
+            if not x.requires_grad:
+                return layer.normalise(x, mean, variance)
+            scale = layer.module.weight * (variance + layer.eps).rsqrt()
+            shift = layer.module.bias - mean * scale
+            return torch.addcmul(per_channel(shift, x), x, per_channel(scale, x)).to(x.dtype)
+
+        return normalise
+
+    def note(self, layer: BatchNorm, x: Tensor, mean: Tensor, variance: Tensor) -> None:
+        self._seen[layer.span.start] = (mean.detach(), variance.detach(), values_per_channel(x))
+
+    def seen(self, *, unbiased: bool = False) -> tuple[Tensor, Tensor]:
+        """The moments noted in the last forward pass. Layers that noted none give their stored ones."""
+        means, variances = [self.mean[:0]], [self.variance[:0]]
+        for layer in self._layers:
+            noted = self._seen.pop(layer.span.start, None)
+            mean, variance, count = noted or (self.mean[layer.span], self.variance[layer.span], 1)
+            means.append(mean)
+            variances.append(variance * (count / (count - 1)) if unbiased and count > 1 else variance)
+        return torch.cat(means), torch.cat(variances).clamp_min(0)
+
+    def advance(self, momentum: float | Tensor, *, unbiased: bool = True) -> None:
+        """Move towards the last forward pass, as BatchNorm does in training."""
+        mean, variance = self.seen(unbiased=unbiased)
+        self.mean.lerp_(mean, momentum)
+        self.variance.lerp_(variance, momentum)
+
+    def follow(self, images: int) -> None:
+        """Pool the last forward pass into the moments of the recent stream, for `freeze` and `drift`."""
+        mean, variance = self.seen()
+        self.images.clamp_(max=RECENT_IMAGES).add_(images)
+        share = images / self.images
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean) ** 2, share)
+        self.mean.lerp_(mean, share)
+
+    def drift(self) -> float | None:
+        """The median over channels of the symmetric Kullback-Leibler divergence from the source, in nats."""
+        if not self._layers:
+            return None
+        now, then = self.variance + 1e-5, self.source_variance + 1e-5
+        squared_gap = (self.mean - self.source_mean) ** 2
+        return float(((now + squared_gap) / then + (then + squared_gap) / now).median() / 2 - 1)
+
+
+class Renormalisation(Statistics):
+    """Test-time batch renormalisation: the value of running statistics, the gradient of the batch's."""
+
+    def __init__(self, network: Network, momentum: float) -> None:
+        super().__init__(network)
+        self._momentum = momentum
+        self._eps = torch.zeros_like(self.mean)
+        for layer in self._layers:
+            self._eps[layer.span] = layer.eps
+
+    def batch(self, layer: BatchNorm, x: Tensor) -> Tensor:
+        if values_per_channel(x) == 1:
+            self._seen.pop(layer.span.start, None)
+            return self.stored(layer, x)
+        batch_mean, batch_variance = batch_moments(x)
+        self.note(layer, x, batch_mean, batch_variance)
+        # The running values start from the first test batch, not from the source.
+        started = self.images > 0
+        mean = torch.where(started, self.mean[layer.span], batch_mean)
+        variance = torch.where(started, self.variance[layer.span], batch_variance)
+        if not torch.is_grad_enabled():
+            return layer.normalise(x, mean, variance)
+        scale = layer.module.weight * (variance + layer.eps).rsqrt()
+        weight = scale * (batch_variance + layer.eps).sqrt()
+        bias = torch.addcmul(layer.module.bias, scale, batch_mean - mean)
+        return torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, layer.eps)[0]
+
+    def follow(self, images: int) -> None:
+        """The average is over deviations, not variances."""
+        mean, variance = self.seen()
+        share = torch.where(self.images > 0, 1 - self._momentum, 1.0)
+        deviation = (self.variance + self._eps).sqrt().lerp((variance + self._eps).sqrt(), share)
+        self.variance.copy_((deviation**2 - self._eps).clamp_min(0))
+        self.mean.lerp_(mean, share)
+        self.images.fill_(1)

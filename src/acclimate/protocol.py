@@ -1,0 +1,103 @@
+"""What the engine asks of a method."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+import pydantic
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError, OptionError
+
+if TYPE_CHECKING:
+    from acclimate.engine.network import Network
+    from acclimate.parts.statistics import Statistics
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+class _OptionsAsFields:
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(kw_only=True, eq=False, repr=False)(cls)
+
+
+class Method(_OptionsAsFields, nn.Module):
+    """A test-time adaptation method. Annotated class attributes are its options.
+
+    Whatever changes from call to call must be a buffer of fixed shape, on the method or on one of its
+    parts. The engine then resets, rolls back, saves and resumes the method without its help.
+    """
+
+    name: ClassVar[str] = ""
+    #: Published as several passes over the whole target set.
+    multi_pass: ClassVar[bool] = False
+    #: Accepts segmentation models, whose pixels arrive as rows of logits.
+    dense: ClassVar[bool] = False
+    #: Runs the network as given, with no change of layout or, unless asked, of precision.
+    exact: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        nn.Module.__init__(self)
+        for option, validator in _validators(type(self)).items():
+            value = getattr(self, option)
+            try:
+                setattr(self, option, validator.validate_python(value))
+            except pydantic.ValidationError as error:
+                reason = error.errors()[0]["msg"].replace("Input should", "it should")
+                raise OptionError(f"{self.label} cannot take {option}={value!r}: {reason}.") from None
+
+    @property
+    def label(self) -> str:
+        """The name in messages and state files. A subclass does not inherit its parent's."""
+        return vars(type(self)).get("name") or type(self).__name__
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {option: getattr(self, option) for option in self.option_names()}
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return list(_validators(cls))
+
+    def check(self, network: Network) -> None:
+        """Raise `AcclimateError` if the model lacks something. Runs before any image is seen."""
+
+    def setup(self, network: Network) -> None:
+        """Create parts and buffers. Runs at the first batch, when `network.profile` is known."""
+        self.network = network
+
+    def predict(self, images: Tensor) -> Tensor:
+        """Return logits, changing nothing."""
+        return self.network(images)
+
+    def step(self, images: Tensor) -> Tensor:
+        """Return logits, and learn from the images. The batch is finite and not empty."""
+        return self.predict(images)
+
+    def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
+        """Runs before each pass of `fit`."""
+
+    def fit_step(self, images: Tensor) -> None:
+        """Learn from one batch of `fit`, where no prediction is wanted."""
+        self.step(images)
+
+    def frozen(self) -> tuple[Network, Statistics | None]:
+        """The network and statistics that `freeze` keeps; None stands for the source's statistics."""
+        raise AcclimateError(
+            f"{self.label} cannot be frozen, as its result is not held in the model's weights; "
+            "keep the wrapper, or use a method such as auto."
+        )
+
+    def report(self) -> dict[str, Any]:
+        """Values for the fields of `Status` that only the method knows."""
+        return {}
+
+
+@functools.cache
+def _validators(method: Any) -> dict[str, pydantic.TypeAdapter[Any]]:
+    hints = typing.get_type_hints(method, include_extras=True)
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
+    return {f.name: pydantic.TypeAdapter(hints[f.name], config=config) for f in dataclasses.fields(method)}
