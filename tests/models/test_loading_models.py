@@ -16,6 +16,7 @@ from acclimate.errors import AcclimateError
 from acclimate.models import ARCHITECTURES, Preprocessing, load_model, new_model
 from acclimate.models.checkpoints import read_description, save_checkpoint
 from acclimate.models.names import CIFAR10, CIFAR100, VISDA
+from acclimate.training.prepared import Prepared
 
 
 def same_weights(a, b):
@@ -130,6 +131,17 @@ def test_checkpoint_describes_itself(tmp_path, name):
     loaded = load_model(tmp_path / "net.safetensors")
     assert same_weights(loaded.net, saved.net) and replace(loaded, net=saved.net) == saved
     assert read_description(tmp_path / "net.safetensors").training == {"epochs": 3}
+
+
+@pytest.mark.parametrize("config", [{"method": "cat3"}, {"method": "ttt", "branch": ["layer3.0.conv1"]}])
+def test_checkpoint_keeps_prepared_heads(tmp_path, config):
+    saved = new_model("cifar-resnet20", "ab")
+    saved = replace(saved, net=Prepared(saved.net, head="linear", **config))
+    save_checkpoint(tmp_path / "net.safetensors", saved, {})
+    loaded = load_model(tmp_path / "net.safetensors").net
+    assert loaded.config == saved.net.config and same_weights(loaded, saved.net)
+    with pytest.raises(AcclimateError, match="do not fit"):
+        load_model("cifar-resnet26", tmp_path / "net.safetensors")
 
 
 def test_checkpoint_cannot_name_code_by_itself(tmp_path, monkeypatch):

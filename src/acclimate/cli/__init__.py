@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -47,8 +46,7 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _name in ("demo", "predict", "export", "bench", "report", "train", "corrupt"):
-    if find_spec(f"acclimate.cli.{_name}"):
-        app.command(_name)(_reporting_errors(getattr(import_module(f"acclimate.cli.{_name}"), _name)))
+    app.command(_name)(_reporting_errors(getattr(import_module(f"acclimate.cli.{_name}"), _name)))
 
 
 def main() -> None:

@@ -115,7 +115,12 @@ def _restore(classifier: Classifier, description: Description, path: Path) -> Cl
     if description.prepared is not None:
         from acclimate.training.prepared import Prepared
 
-        net = Prepared(net, **description.prepared)
+        try:
+            net = Prepared(net, **description.prepared)
+        except (TypeError, AttributeError, ValueError) as error:
+            raise AcclimateError(
+                f"The heads in {path} do not fit {classifier.spec}; name the model that they were trained on."
+            ) from error
     load_weights(net, read_weights(path), path)
     return Classifier(net, description.preprocessing, description.classes, classifier.spec)
 
