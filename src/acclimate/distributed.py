@@ -67,7 +67,7 @@ def independent_team() -> Iterator[Team]:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     group = dist.ProcessGroupGloo(dist.PrefixStore(f"acclimate/{attempt}", store), rank, size, _PATIENCE)
     with _lost_worker_explained():
-        yield Team(rank, size, lambda: group.barrier().wait())
+        yield Team(rank, size, lambda: group.barrier().wait())  # type: ignore[attr-defined]
 
 
 def _launched() -> bool:

@@ -43,6 +43,8 @@ class Contender(BaseModel):
             return fields
         loose = {key: value for key, value in fields.items() if key not in cls.model_fields}
         options = fields.get("options", {}) | loose
+        if not isinstance(every := options.get("learn_every", 1), int) or every < 1:
+            raise ValueError("learn_every should be a whole number from 1 up")
         label = fields.get("label", _describe(str(fields.get("name")), options))
         return fields | {"options": options, "label": str(label)}
 
@@ -61,7 +63,7 @@ class Experiment(BaseModel):
     model: str
     weights: str | None = None
     dataset: str
-    methods: tuple[Contender, ...] = Field(("source", "auto"), min_length=1, validate_default=True)  # type: ignore[assignment]
+    methods: tuple[Contender, ...] = Field(("source", "auto"), min_length=1, validate_default=True)
     shifts: Annotated[tuple[str, ...], *_Distinct] = ("standard",)
     severity: int = Field(5, ge=1, le=5)
     limit: PositiveInt | None = None

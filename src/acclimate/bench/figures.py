@@ -2,14 +2,16 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import cycle
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
+from matplotlib.figure import SubFigure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from acclimate.bench.results import Embedding
@@ -21,7 +23,7 @@ _PALETTE = (
     "#93c5fd #fdba74 #86efac #fca5a5 #d8b4fe #67e8f9 #fde047 #4d7c0f #1e3a8a #0f766e"
 )
 _UNADAPTED = "#9ca3af"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "svg.hashsalt": "acclimate",
     "font.size": 9,
@@ -45,10 +47,8 @@ _POINTS = 60  # along a stream
 _WINDOW = 64  # images; fewer give a line that is mostly noise
 
 
-@contextmanager
-def styled() -> Iterator[None]:
-    with matplotlib.rc_context(_STYLE):
-        yield
+def styled() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(_STYLE)
 
 
 def colours(names: Sequence[str]) -> dict[str, str]:
@@ -158,7 +158,7 @@ def _axes(height: float) -> Axes:
     return Canvas(figsize=(_WIDTH, height)).add_subplot(ylabel="Error (%)")
 
 
-def _encoded(canvas: "Canvas | matplotlib.figure.SubFigure") -> str:
+def _encoded(canvas: Canvas | SubFigure) -> str:
     svg = io.BytesIO()
     canvas.figure.savefig(svg, format="svg", dpi=160, metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

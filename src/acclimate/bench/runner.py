@@ -32,8 +32,11 @@ class Observer(Protocol):
         """That cell is in the folder."""
 
 
-class _Nobody(Observer):
-    pass
+class _Nobody:
+    def _ignore(self, *_: object, **__: object) -> None:
+        pass
+
+    planned = started = advanced = finished = _ignore
 
 
 def run_experiment(

@@ -23,7 +23,7 @@ def train(
     epochs: Annotated[int, Option(min=1, help="Passes over the images.")] = 20,
     batch_size: Annotated[int, Option(min=2, help="Images per update, over all workers.")] = 128,
     lr: Annotated[
-        float | None, Option(help="Peak learning rate.", show_default="0.3, or 0.05 from trained weights")
+        float | None, Option(help="Peak learning rate.", show_default="0.2, or 0.05 from trained weights")
     ] = None,
     weight_decay: Annotated[float, Option(min=0, help="Applies to weights, not to biases or scales.")] = 5e-4,
     flip: Annotated[

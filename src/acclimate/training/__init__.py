@@ -4,13 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from acclimate.training.trainer import train
+    from acclimate.training.preparation import prepare as prepare
+    from acclimate.training.trainer import train as train
 
-__all__ = ["prepare", "train"]
+# Resolved on first use: adapting a prepared model should not load the dataset readers and model libraries.
+_HOMES = {"prepare": "preparation", "train": "trainer"}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    # On first use only: adapting a prepared model should not load the dataset readers and model libraries.
-    if name == "train":
-        return import_module("acclimate.training.trainer").train
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

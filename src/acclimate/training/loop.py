@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ class Step:
 def new_optimizer(objective: nn.Module, weight_decay: float = 5e-4) -> torch.optim.SGD:
     """Nesterov SGD that decays the weights, but not biases or normalisation scales."""
     trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in trained if p.ndim <= 1]},
     ]
@@ -57,19 +58,19 @@ def run_epochs(
     """
     if epochs < 1 or not 0 < lr < math.inf:
         raise AcclimateError(f"Cannot train for {epochs} epochs at rate {lr}; both must be positive.")
-    per_epoch = _count_batches(loader)
-    total = epochs * per_epoch
     optimizer = optimizer or new_optimizer(objective)
     device = next(objective.parameters()).device
     for parameter in objective.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     forward = DistributedDataParallel(objective, static_graph=True) if data_parallel else objective
-    batches = chain.from_iterable(loader for _ in range(first_step // per_epoch, epochs))
 
     objective.train()
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         _seed(device, seed, -1)
+        per_epoch = _count_batches(loader)
+        total = epochs * per_epoch
+        batches = chain.from_iterable(loader for _ in range(first_step // per_epoch, epochs))
         for step, batch in enumerate(batches, first_step):
             images, labels = _on_device(batch, device)
             # Dropout depends on the step alone, so a resumed run draws what an unbroken one would.

@@ -24,7 +24,7 @@ from acclimate.training.objectives import objective_for
 from acclimate.training.snapshots import Snapshot
 
 # Peak rates for batches of 128.
-SCRATCH_RATE = 0.3
+SCRATCH_RATE = 0.2
 FINE_TUNING_RATE = 0.05
 
 
