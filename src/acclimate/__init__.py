@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from acclimate.methods import list_methods as list_methods
     from acclimate.models import load_model as load_model
     from acclimate.protocol import Method as Method
-    from acclimate.training import prepare as prepare
+    from acclimate.training.preparation import prepare as prepare
 
 # Resolved on first use, so that `acclimate --help` does not wait for PyTorch.
 _HOMES = {
@@ -28,7 +28,7 @@ _HOMES = {
     "corrupt": "data.corruptions",
     "list_methods": "methods",
     "load_model": "models",
-    "prepare": "training",
+    "prepare": "training.preparation",
 }
 __all__ = list(_HOMES)
 

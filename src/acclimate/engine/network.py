@@ -115,6 +115,10 @@ class Network:
         value = self._tuned.get_parameter(name) if value is None else value
         return value.detach().to(self.runtime.device, torch.float32)
 
+    def source_part(self, name: str) -> nn.Module:
+        """A submodule of the source model in float32, to be used outside the network's forward pass."""
+        return sharing_copy(self.runtime.source.get_submodule(name)).to(self.runtime.device, torch.float32)
+
     def source_moments(self) -> tuple[Tensor, Tensor]:
         """The stored means and variances of all BatchNorm layers, end to end."""
         empty = torch.empty(0, device=self.runtime.device)

@@ -36,6 +36,11 @@ class Weights(nn.Module):
         """One tensor per parameter, laid out like `values`."""
         return torch.cat([self._in_memory_order(tensor).reshape(-1) for tensor in tensors])
 
+    def mask(self, names: Sequence[str]) -> Tensor:
+        """True where `values` belongs to one of the named parameters."""
+        pairs = zip(self.names, self.tensors, strict=True)
+        return self.flatten([torch.full_like(tensor, name in names, dtype=torch.bool) for name, tensor in pairs])
+
     def _in_memory_order(self, tensor: Tensor) -> Tensor:
         return tensor.movedim(1, -1) if tensor.ndim == 4 and self.network.profile.channels_last else tensor
 

@@ -1,0 +1,80 @@
+"""CAT³. Feng et al., "Category-Aware Test-Time Training Domain Adaptation", 2024."""
+
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from acclimate.engine.network import Network
+from acclimate.methods.encoder import EncoderMethod, encoder_names, require_prepared
+from acclimate.parts.learner import Learner, Optimizer
+from acclimate.parts.moments import Alignment, FeatureQueue, Summary
+
+LONGEST_QUEUE = 16 * 256
+
+
+class Cat3(EncoderMethod):
+    """Contrastive learning, while each pseudo-labelled class is pulled onto its source mean and covariance."""
+
+    name = "cat3"
+
+    optimizer: Optimizer = "adam"
+    #: By default 1e-3, and 1e-5 above 64 pixels.
+    lr: NonNegativeFloat | None = None
+    #: η. At 0 only the contrastive loss is left.
+    alignment_weight: NonNegativeFloat = 10.0
+    #: Without it, the first classifier labels every sample.
+    second_classifier: bool = True
+    #: Without it, only the means are aligned.
+    covariance: bool = True
+    #: "paper" counts every class alike; "weighted" counts each by how well its moments are known.
+    small_classes: Literal["weighted", "paper"] = "weighted"
+    queue_batches: PositiveInt = 16
+    temperature: PositiveFloat = 0.5
+
+    def check(self, network: Network) -> None:
+        require_prepared(self, network, "class_summary")
+
+    def setup(self, network: Network) -> None:
+        super().setup(network)
+        projection = [name for name in network.parameter_names() if name.startswith("projection.")]
+        self.learner = Learner(network, encoder_names(network) + projection, self.optimizer)
+        self.queue = FeatureQueue(LONGEST_QUEUE, network.profile.features)
+        self._classifiers = [network.source_part(head) for head in network.profile.heads]
+        summary = network.source_part("class_summary")
+        assert isinstance(summary, Summary)
+        self._alignment = Alignment(summary)
+        self._rate = (1e-3 if network.profile.small_images else 1e-5) if self.lr is None else self.lr
+
+    def step(self, images: Tensor) -> Tensor:
+        # The two losses have separate graphs, so only one is in memory at a time.
+        projection = self.network.module.get_submodule("projection")
+        gradient = self.learner.gradient(self.contrastive_loss(images, projection, self.temperature))
+        with torch.set_grad_enabled(self.alignment_weight > 0):
+            logits, features = self.observe(images)
+        if self.alignment_weight:
+            pooled = self.queue.push(features, self._pseudo_labels(features), self.queue_batches * len(images))
+            gradient += self.alignment_weight * self.learner.gradient(self._misalignment(*pooled) / len(images))
+        self.learner.apply_gradient(gradient, self._rate)
+        return logits
+
+    def _pseudo_labels(self, features: Tensor) -> Tensor:
+        """The class on which the classifiers agree, else −1."""
+        first, second = (classifier(features.detach()).argmax(1) for classifier in self._classifiers)
+        return torch.where(first == second, first, -1) if self.second_classifier else first
+
+    def _misalignment(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Equation 9, with each term over its typical value for as many source samples."""
+        alignment = self._alignment
+        counts, mean_gaps, covariance_gaps = alignment.distances(features, labels)
+        known = (alignment.summary.counts > 0).sum().clamp_min(1)
+        mean_gaps = mean_gaps / (alignment.trace.sum() / known).clamp_min(1e-12)
+        covariance_gaps = covariance_gaps / (alignment.covariance_noise.sum() / known).clamp_min(1e-12)
+        if self.small_classes == "paper":
+            return (mean_gaps + self.covariance * covariance_gaps).sum() * counts.sum() / known
+        # Noise in a class's moments falls as 1/n. A covariance also needs more samples than it has dimensions,
+        # or the cheapest way to match it is to shrink the class.
+        dimensions = alignment.trace**2 / alignment.squared_norm.clamp_min(1e-12)
+        trust = counts / (counts + dimensions).clamp_min(1)
+        return (counts * (mean_gaps + self.covariance * trust * covariance_gaps)).sum()

@@ -1,0 +1,79 @@
+"""SHOT. Liang et al., "Do We Really Need to Access the Source Data?", 2020."""
+
+from collections.abc import Iterable
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from acclimate.engine.network import Network
+from acclimate.methods.encoder import EncoderMethod, encoder_names
+from acclimate.parts.learner import Learner
+from acclimate.parts.losses import entropy
+from acclimate.parts.statistics import Statistics
+from acclimate.parts.weights import Weights
+
+
+class Shot(EncoderMethod):
+    """Confident and diverse predictions under a frozen classifier, guided by clustered pseudo-labels.
+
+    A loader gives no sample identities. So a copy of the encoder, fixed at the start of each pass, labels
+    each batch as it comes: the same labels as a table indexed by sample. Online there are no pseudo-labels.
+    """
+
+    name = "shot"
+
+    #: Above 64 pixels it decays over the passes, and a bottleneck layer gets ten times as much.
+    lr: NonNegativeFloat = 1e-3
+    pseudo_label_weight: NonNegativeFloat = 0.3
+
+    def setup(self, network: Network) -> None:
+        super().setup(network)
+        profile, names = network.profile, encoder_names(network)
+        small = profile.small_images
+        new_layers = [name for name in names if name.removeprefix("backbone.").startswith(("bottleneck.", "bn."))]
+        has_bottleneck = not small and any("bottleneck." in name for name in new_layers)
+        self.learner = Learner(network, names, "sgd" if small else "nesterov", weight_decay=0 if small else 1e-3)
+        self._boosted = self.learner.mask(new_layers) if has_bottleneck else None
+        self.labeller = Weights(network.twin(), names)
+        self.labeller_statistics = Statistics(network)
+        self.centroids = nn.Buffer(torch.zeros(profile.classes, profile.features + 1))
+        self.has_centroids = nn.Buffer(torch.tensor(False, device="cpu"))
+
+    @torch.no_grad()
+    def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
+        self.passes.copy_(torch.tensor([index, passes]))
+        if not self.pseudo_label_weight:
+            return
+        self.labeller.values.copy_(self.learner.values)
+        self.labeller_statistics.load_state_dict(self.statistics.state_dict())
+        p, features = map(torch.cat, zip(*map(self._describe, batches), strict=True))
+        classes = p.shape[1]
+        predicted = torch.bincount(p.argmax(1), minlength=classes) > 0
+        self.centroids.copy_(F.normalize(p.T @ features, dim=1) * predicted[:, None])
+        sums = torch.zeros_like(self.centroids).index_add_(0, self._nearest(features), features)
+        self.centroids.copy_(F.normalize(sums, dim=1))
+        self.has_centroids.fill_(True)
+
+    def step(self, images: Tensor) -> Tensor:
+        logits, _ = self.observe(images)
+        marginal = logits.log_softmax(1).logsumexp(0, keepdim=True)
+        loss = entropy(logits).mean() - entropy(marginal)[0]
+        if self.has_centroids:
+            loss = loss + self.pseudo_label_weight * F.cross_entropy(logits, self._nearest(self._describe(images)[1]))
+        index, passes = self.passes.tolist()
+        decay = 1.0 if self.network.profile.small_images else (1 + 10 * index / passes) ** -0.75
+        values = self.learner.values
+        before = None if self._boosted is None else values[self._boosted]
+        self.learner.minimise(loss, self.lr * decay)
+        if before is not None:
+            values[self._boosted] = before.lerp(values[self._boosted], 10.0)
+        return logits
+
+    def _describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        logits, features = self.labeller.network.with_features(images, self.labeller_statistics.stored)
+        return logits.softmax(1), F.normalize(F.pad(features, (0, 1), value=1.0), dim=1)
+
+    def _nearest(self, features: Tensor) -> Tensor:
+        return (features @ self.centroids.T).masked_fill(~self.centroids.any(1), -torch.inf).argmax(1)

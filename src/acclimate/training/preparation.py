@@ -1,0 +1,43 @@
+"""The source stage as one call."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.engine.copies import private_copy
+from acclimate.engine.hardware import choose_device, neutral_modes
+from acclimate.errors import AcclimateError
+from acclimate.training.loop import run_epochs
+from acclimate.training.objectives import objective_for
+
+
+def prepare(
+    net: nn.Module,
+    loader: Iterable[Sequence[Tensor]],
+    method: str = "cat3",
+    *,
+    epochs: int = 10,
+    lr: float = 0.02,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> nn.Module:
+    """Train a copy of `net` with the heads that `method` needs, and summarise the source features.
+
+    Args:
+        loader: Batches of (images, labels), normalised as `net` expects. It is read `epochs` + 1 times.
+        method: "cat3" (which also serves "ttt++"), "ttt++" or "ttt".
+        lr: The peak rate of a one-cycle schedule. The default suits a trained model; from scratch try 0.1.
+    """
+    first = None if isinstance(loader, Iterator) else next(iter(loader), None)
+    if not isinstance(first, tuple | list) or len(first) < 2:
+        raise AcclimateError("prepare needs batches of (images, labels); pass a DataLoader or a list of them.")
+    device = choose_device(net, device)
+    with neutral_modes(device):
+        backbone = private_copy(net).to(device, torch.float32).requires_grad_()
+        objective = objective_for(method, backbone, first[0], mean=mean, std=std, seed=seed)
+        run_epochs(objective, loader, epochs=epochs, lr=lr, seed=seed)
+        objective.finish(loader)
+    return objective.model
