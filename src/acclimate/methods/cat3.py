@@ -1,17 +1,19 @@
 """CAT³. Feng et al., "Category-Aware Test-Time Training Domain Adaptation", 2024."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from acclimate.engine.network import Network
-from acclimate.methods.encoder import EncoderMethod, encoder_names, require_prepared
+from acclimate.methods.encoder import EncoderMethod, classifier_names, encoder_names, require_prepared
 from acclimate.parts.learner import Learner, Optimizer
 from acclimate.parts.moments import Alignment, FeatureQueue, Summary
 
-LONGEST_QUEUE = 16 * 256
+#: The queue's shape is fixed before any batch size is known, so it has room for batches of the paper's size.
+PAPER_BATCH = 256
 
 
 class Cat3(EncoderMethod):
@@ -40,21 +42,45 @@ class Cat3(EncoderMethod):
         super().setup(network)
         projection = [name for name in network.parameter_names() if name.startswith("projection.")]
         self.learner = Learner(network, encoder_names(network) + projection, self.optimizer)
-        self.queue = FeatureQueue(LONGEST_QUEUE, network.profile.features)
-        self._classifiers = [network.source_part(head) for head in network.profile.heads]
+        earlier_batches = self.queue_batches - 1 if self.alignment_weight else 0
+        self.queue = FeatureQueue(earlier_batches * PAPER_BATCH, network.profile.features)
+        #: The share of recent images on which the two classifiers agree.
+        self.agreement = nn.Buffer(torch.ones(()))
+        self.images_in_pass = nn.Buffer(torch.tensor(0, device="cpu"))
+        self.images_in_last_pass = nn.Buffer(torch.tensor(0, device="cpu"))
+        self._classifiers = [network.source_part(head) for head in classifier_names(network)]
         summary = network.source_part("class_summary")
         assert isinstance(summary, Summary)
         self._alignment = Alignment(summary)
         self._rate = (1e-3 if network.profile.small_images else 1e-5) if self.lr is None else self.lr
 
     def step(self, images: Tensor) -> Tensor:
+        return self._learn(images, self.queue_batches * len(images))
+
+    def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
+        self.images_in_last_pass.copy_(self.images_in_pass if index else 0)
+        self.images_in_pass.zero_()
+
+    def fit_step(self, images: Tensor) -> None:
+        """A queue longer than the data would hold images twice, once with stale features."""
+        self.images_in_pass.add_(len(images))
+        data_size = int(self.images_in_pass.maximum(self.images_in_last_pass))
+        self._learn(images, min(self.queue_batches * len(images), data_size))
+
+    def report(self) -> dict[str, Any]:
+        agreement = float(self.agreement)
+        alarms = (f"the classifiers agree on only {agreement:.0%} of images",) if agreement < 0.5 else ()
+        return super().report() | {"alarms": alarms}
+
+    def _learn(self, images: Tensor, queue_length: int) -> Tensor:
         # The two losses have separate graphs, so only one is in memory at a time.
         projection = self.network.module.get_submodule("projection")
         gradient = self.learner.gradient(self.contrastive_loss(images, projection, self.temperature))
         with torch.set_grad_enabled(self.alignment_weight > 0):
             logits, features = self.observe(images)
+        labels = self._pseudo_labels(features)
         if self.alignment_weight:
-            pooled = self.queue.push(features, self._pseudo_labels(features), self.queue_batches * len(images))
+            pooled = self.queue.push(features, labels, queue_length)
             gradient += self.alignment_weight * self.learner.gradient(self._misalignment(*pooled) / len(images))
         self.learner.apply_gradient(gradient, self._rate)
         return logits
@@ -62,7 +88,9 @@ class Cat3(EncoderMethod):
     def _pseudo_labels(self, features: Tensor) -> Tensor:
         """The class on which the classifiers agree, else −1."""
         first, second = (classifier(features.detach()).argmax(1) for classifier in self._classifiers)
-        return torch.where(first == second, first, -1) if self.second_classifier else first
+        agreed = first == second
+        self.agreement.lerp_(agreed.float().mean(), len(agreed) / self.statistics.images)
+        return torch.where(agreed, first, -1) if self.second_classifier else first
 
     def _misalignment(self, features: Tensor, labels: Tensor) -> Tensor:
         """Equation 9, with each term over its typical value for as many source samples."""

@@ -20,9 +20,16 @@ def require_prepared(method: Method, network: Network, part: str) -> None:
         )
 
 
+def classifier_names(network: Network) -> list[str]:
+    model = network.module
+    if isinstance(model, Prepared):
+        return [f"backbone.{model.head_name}", *(["second"] if hasattr(model, "second") else [])]
+    return list(network.profile.heads)
+
+
 def encoder_names(network: Network) -> list[str]:
     """Every parameter before the classifiers."""
-    heads = tuple(f"{head}." for head in network.profile.heads)
+    heads = tuple(f"{head}." for head in classifier_names(network))
     inside = "backbone." if isinstance(network.module, Prepared) else ""
     return [name for name in network.parameter_names() if name.startswith(inside) and not name.startswith(heads)]
 
