@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from acclimate.engine.network import Network
 from acclimate.engine.norms import is_batch_norm
 from acclimate.errors import AcclimateError
+from acclimate.parts import peers
 from acclimate.parts.learner import Learner, Optimizer
 from acclimate.parts.statistics import Statistics
 from acclimate.protocol import Method
@@ -28,11 +29,13 @@ def require_batch_norm(method: Method, network: Network) -> None:
 
 def require_planar_images(method: Method, network: Network) -> None:
     if len(network.profile.image_shape) != 3:
-        raise AcclimateError(f"{method.label} augments N×C×H×W images, and the input has another form; use auto.")
+        raise AcclimateError(
+            f"{method.label} augments N×C×H×W images, and the input has another form; use auto."
+        )
 
 
 def below_top_layers(network: Network) -> list[str]:
-    """Scales and shifts, except those of ResNet's last stage and of ViT's last three blocks and final norm."""
+    """Scales and shifts, bar those of ResNet's last stage and of ViT's last three blocks and final norm."""
     names = network.affine_names()
     return [name for name in names if not _TOP_LAYERS.search(name)] or names
 
@@ -79,7 +82,7 @@ class GradientMethod(StatisticsMethod):
         return self.network.affine_names()
 
     def predict(self, images: Tensor) -> Tensor:
-        return self.network(images, self.statistics.batch)
+        return peers.divided(self.network, images, self.statistics.batch)
 
     def observe(self, images: Tensor) -> Tensor:
         """`predict`, for the one forward pass of a step that the statistics should take in."""

@@ -17,7 +17,7 @@ PAPER_BATCH = 256
 
 
 class Cat3(EncoderMethod):
-    """Contrastive learning, while each pseudo-labelled class is pulled onto its source mean and covariance."""
+    """Contrastive learning, while each pseudo-labelled class is pulled onto its source moments."""
 
     name = "cat3"
 
@@ -58,7 +58,7 @@ class Cat3(EncoderMethod):
         return self._learn(images, self.queue_batches * len(images))
 
     def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
-        self.images_in_last_pass.copy_(self.images_in_pass if index else 0)
+        self.images_in_last_pass.copy_(self.images_in_pass * (index > 0))
         self.images_in_pass.zero_()
 
     def fit_step(self, images: Tensor) -> None:
@@ -81,7 +81,9 @@ class Cat3(EncoderMethod):
         labels = self._pseudo_labels(features)
         if self.alignment_weight:
             pooled = self.queue.push(features, labels, queue_length)
-            gradient += self.alignment_weight * self.learner.gradient(self._misalignment(*pooled) / len(images))
+            gradient += self.alignment_weight * self.learner.gradient(
+                self._misalignment(*pooled) / len(images)
+            )
         self.learner.apply_gradient(gradient, self._rate)
         return logits
 
@@ -101,7 +103,7 @@ class Cat3(EncoderMethod):
         covariance_gaps = covariance_gaps / (alignment.covariance_noise.sum() / known).clamp_min(1e-12)
         if self.small_classes == "paper":
             return (mean_gaps + self.covariance * covariance_gaps).sum() * counts.sum() / known
-        # Noise in a class's moments falls as 1/n. A covariance also needs more samples than it has dimensions,
+        # Noise in a class's moments falls as 1/n. A covariance also needs more samples than dimensions,
         # or the cheapest way to match it is to shrink the class.
         dimensions = alignment.trace**2 / alignment.squared_norm.clamp_min(1e-12)
         trust = counts / (counts + dimensions).clamp_min(1)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from acclimate.engine.network import Network
 from acclimate.methods.base import Fraction, GradientMethod, require_planar_images
+from acclimate.parts import peers
 from acclimate.parts.augment import cotta_view
 from acclimate.parts.losses import cross_entropy, symmetric_cross_entropy
 from acclimate.parts.statistics import Statistics
@@ -43,22 +44,27 @@ class Cotta(GradientMethod):
         return self.network.parameter_names()
 
     def rate(self, batch: int) -> float:
-        imagenet = self.lr is None and self.learner.optimizer != "adam" and not self.network.profile.small_images
+        imagenet = (
+            self.lr is None and self.learner.optimizer != "adam" and not self.network.profile.small_images
+        )
         return 0.01 * min(1, batch / 64) if imagenet else super().rate(batch)
 
     def predict(self, images: Tensor) -> Tensor:
         teacher, batch = self.teacher.network, self.statistics.batch
-        confident = self._anchor(images, batch).softmax(1).amax(1).mean() >= self._confidence_limit
-        count = 0 if confident else self.augmentations
-        views = [teacher(cotta_view(images, teacher.random, teacher.pixels), batch) for _ in range(count)]
+        confidence = peers.divided(self._anchor, images, batch).softmax(1).amax(1).mean()
+        count = 0 if confidence >= self._confidence_limit else self.augmentations
+        views = [
+            peers.divided(teacher, cotta_view(images, teacher.random, teacher.pixels), batch)
+            for _ in range(count)
+        ]
         # Last, and even when unused: these are the statistics that freezing the teacher needs.
-        plain = teacher(images, batch)
+        plain = peers.divided(teacher, images, batch)
         return torch.stack(views).mean(0) if views else plain
 
     def step(self, images: Tensor) -> Tensor:
         student = self.learner
         target = self.observe(images)
-        logits = self.network(images, self.statistics.batch)
+        logits = super().predict(images)
         student.minimise(self._loss(logits, target).mean(), self.rate(len(images)))
         self.teacher.values.lerp_(student.values, 1 - self.teacher_momentum)
         restored = self.network.random.chance(len(student.values), probability=self._restore)

@@ -31,7 +31,9 @@ class Delta(GradientMethod):
     def step(self, images: Tensor) -> Tensor:
         logits = self.observe(images)
         losses, kept = self._losses(logits)
-        self.learner.minimise(mean_where(self.balance.weigh(logits) * losses, kept), self.rate(len(images)), kept)
+        self.learner.minimise(
+            mean_where(self.balance.weigh(logits) * losses, kept), self.rate(len(images)), kept
+        )
         return logits
 
     def _losses(self, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,8 @@ class Eta(GradientMethod):
 
     #: Samples count when their entropy is below this share of ln K.
     entropy_limit: Fraction = 0.4
-    #: And their cosine to the average prediction is below this: by default 0.4, 0.1, 0.05 at K = 10, 100, 1000.
+    #: And their cosine to the average prediction is below this.
+    #: By default 0.4, 0.1, 0.05 at K = 10, 100, 1000.
     similarity_limit: NonNegativeFloat | None = None
 
     def setup(self, network: Network) -> None:
@@ -73,7 +74,9 @@ class Eata(Eta):
             batches = self.source_images.split(64)
             for batch in batches:
                 logits = self.predict(batch.to(images))
-                self.fisher.add_(self.learner.gradient(F.cross_entropy(logits, logits.argmax(1))) ** 2 / len(batches))
+                self.fisher.add_(
+                    self.learner.gradient(F.cross_entropy(logits, logits.argmax(1))) ** 2 / len(batches)
+                )
             self.has_fisher.fill_(True)
         return super().step(images)
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from acclimate.engine.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.methods.base import StatisticsMethod
+from acclimate.parts import peers
 from acclimate.parts.augment import contrastive_views
 from acclimate.parts.losses import contrastive
 from acclimate.protocol import Method
@@ -15,7 +16,8 @@ from acclimate.training.prepared import Prepared
 def require_prepared(method: Method, network: Network, part: str) -> None:
     if not (isinstance(network.module, Prepared) and hasattr(network.module, part)):
         raise AcclimateError(
-            f"{method.label} needs a model prepared for it; call acclimate.prepare(net, loader, '{method.name}') "
+            f"{method.label} needs a model prepared for it; "
+            f"call acclimate.prepare(net, loader, '{method.name}') "
             f"or run `acclimate train --method {method.name}`."
         )
 
@@ -31,7 +33,9 @@ def encoder_names(network: Network) -> list[str]:
     """Every parameter before the classifiers."""
     heads = tuple(f"{head}." for head in classifier_names(network))
     inside = "backbone." if isinstance(network.module, Prepared) else ""
-    return [name for name in network.parameter_names() if name.startswith(inside) and not name.startswith(heads)]
+    return [
+        name for name in network.parameter_names() if name.startswith(inside) and not name.startswith(heads)
+    ]
 
 
 class EncoderMethod(StatisticsMethod):
@@ -49,11 +53,11 @@ class EncoderMethod(StatisticsMethod):
 
     def observe(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and features of the plain images, which the statistics take in."""
-        logits, features = self.network.with_features(images, self.statistics.batch)
+        logits, features = peers.divided(self.network.with_features, images, self.statistics.batch)
         self.statistics.follow(len(images))
         return logits, features
 
     def contrastive_loss(self, images: Tensor, projection: nn.Module, temperature: float) -> Tensor:
         views = contrastive_views(images, self.network.random, self.network.pixels)
-        _, features = self.network.with_features(views, self.statistics.batch)
+        _, features = peers.divided(self.network.with_features, views, self.statistics.batch)
         return contrastive(projection(features), temperature).mean()

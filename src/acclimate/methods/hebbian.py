@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from acclimate.engine.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.methods.base import GradientMethod, require_planar_images
+from acclimate.parts import peers
 from acclimate.parts.losses import entropy
 from acclimate.parts.weights import Weights
 
@@ -48,7 +49,9 @@ class Hebbian(GradientMethod):
         self._squared_norms = self.filters.tensors[0].square().sum((1, 2, 3), keepdim=True)
 
     def trained_names(self) -> list[str]:
-        names = [n for n in self.network.parameter_names() if n != _first_convolution(self.network) + ".weight"]
+        names = [
+            n for n in self.network.parameter_names() if n != _first_convolution(self.network) + ".weight"
+        ]
         stage = next((match.group() for name in names if (match := _STAGE.match(name))), None)
         affine = set(self.network.affine_names())
         return [name for name in names if name in affine or (stage and name.startswith(stage))]
@@ -69,7 +72,7 @@ class Hebbian(GradientMethod):
         assert isinstance(conv, nn.Conv2d)
         with torch.autocast(inputs.device.type, enabled=False):
             change = hebbian_change(conv, inputs.detach().float(), self._squared_norms, self.temperature)
-        self.filters.values += self.hebbian_lr * self.filters.flatten([change])
+        self.filters.values += self.hebbian_lr * peers.average(self.filters.flatten([change]))
 
 
 def _first_convolution(network: Network) -> str:

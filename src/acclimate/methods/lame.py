@@ -33,7 +33,9 @@ class Lame(Method):
     def _affinity(self, features: Tensor) -> Tensor:
         distances = torch.cdist(features, features, compute_mode="donot_use_mm_for_euclid_dist")
         if self.affinity == "knn":
-            nearest = distances.fill_diagonal_(torch.inf).argsort(1)[:, : min(self.neighbours, len(features) - 1)]
+            nearest = distances.fill_diagonal_(torch.inf).argsort(1)[
+                :, : min(self.neighbours, len(features) - 1)
+            ]
             return torch.zeros_like(distances).scatter_(1, nearest, 1.0)
         width = distances.kthvalue(min(self.neighbours, len(features)), dim=1).values.mean()
         return (-(distances**2) / (2 * width**2).clamp_min(1e-12)).exp()

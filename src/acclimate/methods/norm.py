@@ -1,4 +1,5 @@
-"""NORM. Schneider et al., "Improving robustness against common corruptions by covariate shift adaptation", 2020."""
+"""NORM. Schneider et al., "Improving robustness against common corruptions by covariate shift
+adaptation", 2020."""
 
 from pydantic import NonNegativeFloat
 from torch import Tensor

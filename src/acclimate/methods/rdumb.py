@@ -1,4 +1,5 @@
-"""RDumb. Press et al., "RDumb: A simple approach that questions our progress in continual test-time adaptation", 2023."""
+"""RDumb. Press et al., "RDumb: A simple approach that questions our progress in continual test-time
+adaptation", 2023."""
 
 from typing import Any
 

@@ -17,7 +17,7 @@ class Roid(GradientMethod):
     standard_optimizers = ("adam", "nesterov")
 
     consistency: bool = True
-    #: Multiply the logits by the batch's class prior, as the authors do. Their softmax is then no probability.
+    #: Multiply the logits by the batch's class prior, as the authors do. Their softmax is then uncalibrated.
     prior_correction: bool = True
     source_pull: Fraction = 0.01
 
@@ -32,13 +32,13 @@ class Roid(GradientMethod):
 
     def step(self, images: Tensor) -> Tensor:
         network = self.network
-        logits = network(images, self.statistics.batch)
+        logits = super().predict(images)
         self.statistics.follow(len(images))
         weights = self.diversity.weigh(logits)
         loss = weights @ soft_likelihood_ratio(logits)
         if self.consistency:
             kept = weights > 0
-            view = network(cotta_view(images[kept], network.random, network.pixels, gentle=True), self.statistics.batch)
+            view = super().predict(cotta_view(images[kept], network.random, network.pixels, gentle=True))
             loss = loss + weights[kept] @ symmetric_cross_entropy(logits[kept], view)
         self.learner.minimise(loss / len(images), self.rate(len(images)))
         self.learner.values.lerp_(self.learner.source, self.source_pull)

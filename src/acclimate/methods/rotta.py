@@ -15,7 +15,7 @@ from acclimate.parts.weights import Weights
 
 
 class BalancedMemory(nn.Module):
-    """Recent, certain images, balanced over predicted classes. The bookkeeping is sequential, so on the CPU."""
+    """Recent, certain images, balanced over predicted classes. Its bookkeeping is on the CPU."""
 
     def __init__(self, capacity: int, classes: int, image_shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -84,7 +84,9 @@ class Rotta(GradientMethod):
         target = self.teacher.network(images, self.statistics.blended(self.batch_share))
         view = cotta_view(images, network.random, network.pixels)
         logits = network(view, self.student_statistics.blended(self.batch_share))
-        self.learner.minimise((timeliness * cross_entropy(logits, target)).mean(), 1e-3 if self.lr is None else self.lr)
+        self.learner.minimise(
+            (timeliness * cross_entropy(logits, target)).mean(), 1e-3 if self.lr is None else self.lr
+        )
         self.teacher.values.lerp_(self.learner.values, 1 - self.teacher_momentum)
         for statistics in (self.statistics, self.student_statistics):
             statistics.advance(1.0, unbiased=False)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from acclimate.engine.network import Network
 from acclimate.methods.encoder import EncoderMethod, encoder_names
+from acclimate.parts import peers
 from acclimate.parts.learner import Learner
 from acclimate.parts.losses import entropy
 from acclimate.parts.statistics import Statistics
@@ -32,10 +33,14 @@ class Shot(EncoderMethod):
         super().setup(network)
         profile, names = network.profile, encoder_names(network)
         small = profile.small_images
-        new_layers = [name for name in names if name.removeprefix("backbone.").startswith(("bottleneck.", "bn."))]
+        new_layers = [
+            name for name in names if name.removeprefix("backbone.").startswith(("bottleneck.", "bn."))
+        ]
         has_bottleneck = not small and any("bottleneck." in name for name in new_layers)
-        self.learner = Learner(network, names, "sgd" if small else "nesterov", weight_decay=0 if small else 1e-3)
-        self._boosted = self.learner.mask(new_layers) if has_bottleneck else None
+        self.learner = Learner(
+            network, names, "sgd" if small else "nesterov", weight_decay=0 if small else 1e-3
+        )
+        self._boost = 1 + 9.0 * self.learner.mask(new_layers) if has_bottleneck else None
         self.labeller = Weights(network.twin(), names)
         self.labeller_statistics = Statistics(network)
         self.centroids = nn.Buffer(torch.zeros(profile.classes, profile.features + 1))
@@ -61,18 +66,22 @@ class Shot(EncoderMethod):
         marginal = logits.log_softmax(1).logsumexp(0, keepdim=True)
         loss = entropy(logits).mean() - entropy(marginal)[0]
         if self.has_centroids:
-            loss = loss + self.pseudo_label_weight * F.cross_entropy(logits, self._nearest(self._describe(images)[1]))
+            loss = loss + self.pseudo_label_weight * F.cross_entropy(
+                logits, self._nearest(self._describe(images)[1])
+            )
         index, passes = self.passes.tolist()
         decay = 1.0 if self.network.profile.small_images else (1 + 10 * index / passes) ** -0.75
         values = self.learner.values
-        before = None if self._boosted is None else values[self._boosted]
+        before = None if self._boost is None else values.clone()
         self.learner.minimise(loss, self.lr * decay)
-        if before is not None:
-            values[self._boosted] = before.lerp(values[self._boosted], 10.0)
+        if before is not None and self._boost is not None:
+            values.copy_(before.lerp_(values, self._boost))
         return logits
 
     def _describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits, features = self.labeller.network.with_features(images, self.labeller_statistics.stored)
+        logits, features = peers.divided(
+            self.labeller.network.with_features, images, self.labeller_statistics.stored
+        )
         return logits.softmax(1), F.normalize(F.pad(features, (0, 1), value=1.0), dim=1)
 
     def _nearest(self, features: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
-"""TTT. Sun et al., "Test-Time Training with Self-Supervision for Generalization under Distribution Shifts", 2020."""
+"""TTT. Sun et al., "Test-Time Training with Self-Supervision for Generalization under Distribution
+Shifts", 2020."""
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -11,6 +12,7 @@ from acclimate.engine.outputs import logits_of
 from acclimate.errors import AcclimateError
 from acclimate.methods.base import StatisticsMethod
 from acclimate.methods.encoder import require_prepared
+from acclimate.parts import peers
 from acclimate.parts.augment import crop_and_flip, rotate
 from acclimate.parts.learner import Learner
 from acclimate.parts.statistics import Statistics
@@ -54,17 +56,23 @@ class Ttt(StatisticsMethod):
         """Several passes train on whole batches with their statistics, as in the TTT++ comparison (TTT-R)."""
         self._learn_rotations(images, self.statistics.batch)
         with torch.no_grad():
-            self.network(images, self.statistics.batch)
+            peers.divided(self.network, images, self.statistics.batch)
         self.statistics.follow(len(images))
 
     def frozen(self) -> tuple[Network, Statistics | None]:
         if not self.online and torch.equal(self.learner.values, self.learner.source):
-            raise AcclimateError("Standard ttt forgets each image, so there is nothing to freeze; use online=True.")
+            raise AcclimateError(
+                "Standard ttt forgets each image, so there is nothing to freeze; use online=True."
+            )
         return super().frozen()
 
     def _learn_rotations(self, images: Tensor, normaliser: Normaliser) -> None:
         network = self.network
         turns = network.random.integers(len(images), below=4)
         turned = rotate(crop_and_flip(images, network.random, network.pixels), turns)
-        guesses = logits_of(network.run(network.module.get_submodule("rotation"), turned, normaliser))
-        self.learner.minimise(F.cross_entropy(guesses.float(), turns), self.lr)
+        guesses = peers.divided(self._guess_rotations, turned, normaliser)
+        self.learner.minimise(F.cross_entropy(guesses, turns), self.lr)
+
+    def _guess_rotations(self, images: Tensor, normaliser: Normaliser) -> Tensor:
+        branch = self.network.module.get_submodule("rotation")
+        return logits_of(self.network.run(branch, images, normaliser)).float()

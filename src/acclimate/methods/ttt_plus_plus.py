@@ -13,7 +13,7 @@ from acclimate.parts.moments import Alignment, FeatureQueue, Summary
 
 
 class _QueuedAlignment(nn.Module):
-    """The distance of recent features from the source's, over that between two source samples of their size."""
+    """The distance of recent features from the source's, over that between two source samples as large."""
 
     def __init__(self, summary: nn.Module, length: int) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class _QueuedAlignment(nn.Module):
         pooled, labels = self.queue.push(features, one_class, self._length)
         # The queue is ignored until it is full.
         labels[: -len(features)] = labels.min()
-        _, mean_gap, covariance_gap = self._alignment.distances(pooled, labels)
+        mean_gap, covariance_gap = self._alignment.overall_distances(pooled, labels == 0)
         mean_gap = mean_gap / self._alignment.trace.clamp_min(1e-12)
         covariance_gap = covariance_gap / self._alignment.covariance_noise.clamp_min(1e-12)
         return (covariance_gap + 0.5 * mean_gap).sum() * self._length / 2
@@ -54,7 +54,9 @@ class TttPlusPlus(EncoderMethod):
         super().setup(network)
         standard = (1e-2, 0.05, 0.2, 1536) if network.profile.classes < 100 else (1e-4, 5.0, 20.0, 2048)
         given = (self.lr, self.feature_weight, self.projection_weight, self.queue_length)
-        self._rate, *self._weights, length = (a if b is None else b for a, b in zip(standard, given, strict=True))
+        self._rate, *self._weights, length = (
+            a if b is None else b for a, b in zip(standard, given, strict=True)
+        )
         self.learner = Learner(network, encoder_names(network), self.optimizer)
         self.of_features = _QueuedAlignment(network.source_part("feature_summary"), int(length))
         self.of_projections = _QueuedAlignment(network.source_part("projection_summary"), int(length))
@@ -64,17 +66,24 @@ class TttPlusPlus(EncoderMethod):
         self.passes.copy_(torch.tensor([index, passes]))
 
     def step(self, images: Tensor) -> Tensor:
+        return self._learn(images, align=True)
+
+    def fit_step(self, images: Tensor) -> None:
         index, passes = self.passes.tolist()
-        stage = index if (passes > 10 if self.warm_up is None else self.warm_up and passes > 1) else 3
-        if stage < 2:
+        warming = passes > 10 if self.warm_up is None else self.warm_up
+        if warming and index < 2:
             with torch.no_grad():
-                return self.observe(images)[0]
+                self.observe(images)
+        else:
+            self._learn(images, align=not warming or index > 2)
+
+    def _learn(self, images: Tensor, *, align: bool) -> Tensor:
         projection = self._frozen["projection"]
         # The authors' loss carries this factor, and their rates depend on it.
         loss = self.temperature / 0.07 * self.contrastive_loss(images, projection, self.temperature)
         gradient = self.learner.gradient(loss)
         logits, features = self.observe(images)
-        if stage > 2:
+        if align:
             gaps = self.of_features(features), self.of_projections(projection(features))
             gradient += self.learner.gradient(self._weights[0] * gaps[0] + self._weights[1] * gaps[1])
         self.learner.apply_gradient(gradient, self._rate)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from acclimate.parts.constants import constant
 from acclimate.parts.pixels import PixelScale
 from acclimate.parts.randomness import Random
 
-_RGB_TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
-_YIQ_TO_RGB = _RGB_TO_YIQ.inverse()
+_RGB_TO_YIQ = ((0.299, 0.587, 0.114), (0.596, -0.274, -0.322), (0.211, -0.523, 0.312))
+_YIQ_TO_RGB = tuple(map(tuple, torch.tensor(_RGB_TO_YIQ, device="cpu").inverse().tolist()))
 
 
 def crop_and_flip(images: Tensor, random: Random, pixels: PixelScale) -> Tensor:
@@ -42,7 +43,9 @@ def shuffle_patches(images: Tensor, random: Random, grid: int) -> Tensor:
     count, channels, *size = images.shape
     height, width = (max(1, side // grid) for side in size)
     fitted = _resize(images, [height * grid, width * grid])
-    patches = fitted.reshape(count, channels, grid, height, grid, width).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+    patches = (
+        fitted.reshape(count, channels, grid, height, grid, width).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+    )
     order = random.uniform(count, grid * grid).argsort(1)
     patches = patches[torch.arange(count, device=images.device)[:, None], order].unflatten(1, (grid, grid))
     return _resize(patches.permute(0, 3, 1, 4, 2, 5).reshape(fitted.shape), size)
@@ -101,7 +104,9 @@ def _resize(images: Tensor, size: list[int]) -> Tensor:
 
 def _warp(images: Tensor, matrices: Tensor, edges: str) -> Tensor:
     grid = F.affine_grid(matrices.view(-1, 2, 3), [len(matrices), *images.shape[1:]], align_corners=False)
-    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), padding_mode=edges, align_corners=False)
+    return F.grid_sample(
+        images, grid.expand(len(images), -1, -1, -1), padding_mode=edges, align_corners=False
+    )
 
 
 def _blur(images: Tensor, deviation: Tensor) -> Tensor:
@@ -111,7 +116,7 @@ def _blur(images: Tensor, deviation: Tensor) -> Tensor:
 
 
 def _jitter(x: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
-    """Colour jitter on [0, 1] images. Saturation and hue are one linear map: a scaled turn about grey in YIQ."""
+    """Colour jitter on [0, 1] images. Saturation and hue are one scaled turn about grey in YIQ."""
     x = (x * brightness.view(-1, 1, 1, 1)).clamp(0, 1)
     x = x.mean((1, 2, 3), keepdim=True).lerp(x, contrast.view(-1, 1, 1, 1)).clamp(0, 1)
     if x.shape[1] != 3:
@@ -119,5 +124,5 @@ def _jitter(x: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor,
     cos, sin = saturation * (math.tau * hue).cos(), saturation * (math.tau * hue).sin()
     zero = torch.zeros_like(cos)
     turn = torch.stack([zero + 1, zero, zero, zero, cos, -sin, zero, sin, cos], 1).view(-1, 3, 3)
-    mix = _YIQ_TO_RGB.to(x.device) @ turn @ _RGB_TO_YIQ.to(x.device)
+    mix = constant(_YIQ_TO_RGB, x.device) @ turn @ constant(_RGB_TO_YIQ, x.device)
     return (mix @ x.flatten(2)).view(x.shape).clamp(0, 1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from acclimate.parts import peers
 from acclimate.parts.weights import Weights
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Learner(Weights):
         """The gradient of `loss`, laid out like `values`."""
         if not loss.requires_grad:
             return torch.zeros_like(self.values)
-        return self.flatten(torch.autograd.grad(loss, self.tensors, materialize_grads=True))
+        return peers.average(self.flatten(torch.autograd.grad(loss, self.tensors, materialize_grads=True)))
 
     @torch.no_grad()
     def apply_gradient(self, gradient: Tensor, lr: float, kept: Tensor | None = None) -> None:
@@ -65,10 +66,10 @@ class Learner(Weights):
         skip = None if kept is None else (~kept.any()).float()
         if self.optimizer == "adam":
             adam(
-                *([tensor] for tensor in (self.values, gradient, self.velocity, self.squares)),
-                max_exp_avg_sqs=[], state_steps=[self.steps], fused=True, found_inf=skip, amsgrad=False,
-                beta1=self.momentum, beta2=0.999, lr=lr, weight_decay=self.weight_decay, eps=1e-8, maximize=False,
-            )  # type: ignore[misc]  # fmt: skip
+                [self.values], [gradient], [self.velocity], [self.squares], [], [self.steps],
+                fused=True, found_inf=skip, weight_decay=self.weight_decay, lr=lr,
+                beta1=self.momentum, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False,
+            )  # fmt: skip
         else:
             sgd(
                 [self.values], [gradient], [self.velocity] if self.momentum else [],

@@ -63,10 +63,17 @@ class SummaryBuilder:
         gap = mean - summary.means[label]
         between = (before * added / (before + added)) ** 0.5 * gap
         rows = torch.cat([summary.axes[label].double(), new - mean, between[None]])
-        leading = torch.linalg.eigh(rows @ rows.T).eigenvectors[:, -summary.axes.shape[1] :]
-        summary.axes[label] = leading.T @ rows
+        summary.axes[label] = _principal_axes(rows)[-summary.axes.shape[1] :]
         summary.means[label] += gap * added / (before + added)
         summary.counts[label] += added
+
+
+def _principal_axes(rows: Tensor) -> Tensor:
+    """Orthogonal rows with the same scatter matrix, shortest first, from the smaller of two Gram matrices."""
+    if len(rows) <= rows.shape[1]:
+        return torch.linalg.eigh(rows @ rows.T).eigenvectors.T @ rows
+    variances, directions = torch.linalg.eigh(rows.T @ rows)
+    return (directions * variances.clamp_min(0).sqrt()).T
 
 
 class Alignment:
@@ -100,10 +107,16 @@ class Alignment:
             mean_gaps[group], covariance_gaps[group] = self._group_distances(rows, present[..., None], group)
         return counts, mean_gaps, covariance_gaps
 
-    def _group_distances(self, rows: Tensor, present: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:
+    def overall_distances(self, features: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """The two distances of the `present` rows from a summary of one class. The host does not wait."""
+        known = (present.sum() > 1) & (self.summary.counts > 0)
+        mean_gap, covariance_gap = self._group_distances(features[None], present[None, :, None], slice(1))
+        return mean_gap * known, covariance_gap * known
+
+    def _group_distances(self, rows: Tensor, present: Tensor, group: Tensor | slice) -> tuple[Tensor, Tensor]:
         count = present.sum(1, keepdim=True)
         mean = (rows * present).sum(1, keepdim=True) / count
-        centred = (rows - mean) * (present / (count - 1).sqrt())
+        centred = (rows - mean) * (present / (count - 1).clamp_min(1).sqrt())
         # With Σ̂ = ZᵀZ, ‖Σ̂ − UᵀU‖² = ‖ZZᵀ‖² − 2‖ZUᵀ‖² + ‖Σ‖², and ‖ZZᵀ‖ = ‖ZᵀZ‖.
         own = centred @ centred.mT if centred.shape[1] < centred.shape[2] else centred.mT @ centred
         shared = centred @ self.summary.axes[group].mT
@@ -125,7 +138,7 @@ class FeatureQueue(nn.Module):
         self.register_buffer("labels", torch.full((length,), -1))
 
     def push(self, features: Tensor, labels: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-        """Add a batch, and return the newest `limit` rows, or the whole batch. Only its rows carry gradients."""
+        """Add a batch, and return the newest `limit` rows, or the whole batch. Only it carries gradients."""
         features, labels = torch.cat([self.features, features]), torch.cat([self.labels, labels])
         added = len(labels) - len(self.labels)
         self.features.copy_(features.detach()[added:])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from acclimate.errors import OptionError
+from acclimate.parts.constants import constant
 
 
 @dataclass(frozen=True)
@@ -37,5 +38,5 @@ class PixelScale:
         if self.mean is None or len(self.mean) != images.shape[1]:
             black = images.amin((0, 2, 3), keepdim=True)
             return black, (images.amax((0, 2, 3), keepdim=True) - black).clamp_min(1e-6)
-        mean, std = images.new_tensor([self.mean, self.std]).view(2, 1, -1, 1, 1)
+        mean, std = constant((self.mean, self.std), images.device).to(images.dtype).view(2, 1, -1, 1, 1)
         return -mean / std, 1 / std

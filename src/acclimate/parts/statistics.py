@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.engine.norms import BatchNorm, Normaliser, source_statistics
+from acclimate.parts import peers
 
 if TYPE_CHECKING:
     from acclimate.engine.network import Network
@@ -55,7 +56,7 @@ class Statistics(nn.Module):
         return layer.normalise(x, self.mean[layer.span], self.variance[layer.span])
 
     def batch(self, layer: BatchNorm, x: Tensor) -> Tensor:
-        """The batch's own statistics, with gradients through them. A lone value has none: it takes the source's."""
+        """The batch's own statistics, with gradients through them. A lone value takes the source's."""
         if values_per_channel(x) == 1:
             self._seen.pop(layer.span.start, None)
             return source_statistics(layer, x)
@@ -96,7 +97,11 @@ class Statistics(nn.Module):
             mean, variance, count = noted or (self.mean[layer.span], self.variance[layer.span], 1)
             means.append(mean)
             variances.append(variance * (count / (count - 1)) if unbiased and count > 1 else variance)
-        return torch.cat(means), torch.cat(variances).clamp_min(0)
+        mean, variance = torch.cat(means), torch.cat(variances).clamp_min(0)
+        if peers.present() and self._layers:
+            overall = peers.average(mean)
+            return overall, peers.average(variance + (mean - overall) ** 2)
+        return mean, variance
 
     def advance(self, momentum: float | Tensor, *, unbiased: bool = True) -> None:
         """Move towards the last forward pass, as BatchNorm does in training."""

@@ -39,7 +39,9 @@ class Weights(nn.Module):
     def mask(self, names: Sequence[str]) -> Tensor:
         """True where `values` belongs to one of the named parameters."""
         pairs = zip(self.names, self.tensors, strict=True)
-        return self.flatten([torch.full_like(tensor, name in names, dtype=torch.bool) for name, tensor in pairs])
+        return self.flatten(
+            [torch.full_like(tensor, name in names, dtype=torch.bool) for name, tensor in pairs]
+        )
 
     def _in_memory_order(self, tensor: Tensor) -> Tensor:
         return tensor.movedim(1, -1) if tensor.ndim == 4 and self.network.profile.channels_last else tensor

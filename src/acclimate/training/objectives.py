@@ -25,12 +25,21 @@ TEMPERATURE = 0.5
 class Objective(nn.Module):
     """Plain source training. `model` is the module to keep."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, channels_last: bool = True) -> None:
         super().__init__()
         self.model = model
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
 
     def forward(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
-        return _cross_entropy(logits_of(self.model(images)), labels)
+        return _cross_entropy(logits_of(self.model(self.laid_out(images))), labels)
+
+    def laid_out(self, images: Tensor) -> Tensor:
+        """Training prefers channels-last, which breaks a model that calls `view` on its feature maps."""
+        if self._layout == torch.contiguous_format:
+            for parameter in self.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.to(memory_format=self._layout)
+        return images.contiguous(memory_format=self._layout)
 
     def finish(self, loader: Iterable[Sequence[Tensor]]) -> None:
         """Store what the test stage needs to know of the source data."""
@@ -39,8 +48,8 @@ class Objective(nn.Module):
 class _SelfSupervised(Objective):
     model: Prepared
 
-    def __init__(self, model: Prepared, seed: int) -> None:
-        super().__init__(model)
+    def __init__(self, model: Prepared, channels_last: bool, seed: int) -> None:
+        super().__init__(model, channels_last)
         self._seed = seed
 
     def random(self, images: Tensor, step: int) -> Random:
@@ -54,32 +63,39 @@ class Rotation(_SelfSupervised):
 
     def forward(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
         turns = torch.arange(4, device=images.device).repeat_interleave(len(images))
-        turned = rotate(images.repeat(4, 1, 1, 1), turns).contiguous(memory_format=torch.channels_last)
+        turned = self.laid_out(rotate(images.repeat(4, 1, 1, 1), turns))
         guesses = logits_of(self.model.rotation(turned))
         return F.cross_entropy(guesses, turns) + super().forward(images, labels, step)
 
 
 class Contrastive(_SelfSupervised):
-    """TTT++: the class and a contrastive loss. CAT³ adds a second classifier, pushed to differ from the first."""
+    """TTT++: the class and a contrastive loss. CAT³ adds a second classifier, pushed to differ."""
 
-    def __init__(self, model: Prepared, seed: int, pixels: PixelScale, contrastive_weight: float) -> None:
-        super().__init__(model, seed)
+    def __init__(
+        self, model: Prepared, channels_last: bool, seed: int, pixels: PixelScale, contrastive_weight: float
+    ) -> None:
+        super().__init__(model, channels_last, seed)
         self._pixels, self._contrastive_weight = pixels, contrastive_weight
 
     def forward(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
         model = self.model
         views = contrastive_views(images, self.random(images, step), self._pixels)
         with _statistics_held(model):
-            _, view_features = model.output_and_features(views.contiguous(memory_format=torch.channels_last))
+            _, view_features = model.output_and_features(self.laid_out(views))
         loss = self._contrastive_weight * contrastive(model.projection(view_features), TEMPERATURE).mean()
-        output, features = model.output_and_features(images)
+        output, features = model.output_and_features(self.laid_out(images))
         first = logits_of(output)
         if not hasattr(model, "second"):
             return loss + 0.9 * _cross_entropy(first, labels)
         second = model.second(features)
         # The paper prints this term with a plus sign, which would make the classifiers identical.
         diversity = (first.softmax(1) - second.softmax(1)).square().sum(1).mean() / 2
-        return loss + _cross_entropy(first, labels) + _cross_entropy(second, labels) - NEGATIVE_CORRELATION * diversity
+        return (
+            loss
+            + _cross_entropy(first, labels)
+            + _cross_entropy(second, labels)
+            - NEGATIVE_CORRELATION * diversity
+        )
 
     @torch.no_grad()
     def finish(self, loader: Iterable[Sequence[Tensor]]) -> None:
@@ -88,7 +104,7 @@ class Contrastive(_SelfSupervised):
         overall, projected = SummaryBuilder(model.feature_summary), SummaryBuilder(model.projection_summary)
         by_class = [SummaryBuilder(model.class_summary)] if hasattr(model, "class_summary") else []
         for images, labels, *_ in loader:
-            _, features = model.output_and_features(images.to(device).contiguous(memory_format=torch.channels_last))
+            _, features = model.output_and_features(self.laid_out(images.to(device)))
             labels = torch.as_tensor(labels).to(device, torch.int64)
             overall.add(features, torch.zeros_like(labels))
             projected.add(model.projection(features), torch.zeros_like(labels))
@@ -109,15 +125,20 @@ def objective_for(
     contrastive_weight: float = 0.1,
 ) -> Objective:
     """The objective of a method's source stage. It trains `net` itself."""
-    if method is None:
-        return Objective(net)
-    if method not in METHODS:
+    if method is not None and method not in METHODS:
         raise OptionError(f"{method!r} has no source stage; choose from {', '.join(METHODS)}.")
-    net = (net.backbone if isinstance(net, Prepared) else net).eval()
+    net = (net.backbone if method and isinstance(net, Prepared) else net).eval()
     call = Call.of((example_images,), {}).to(next(net.parameters()).device)
     profile = probe(net, call)
+    if method is None:
+        return Objective(net, profile.channels_last)
     head = net.get_submodule(profile.heads[-1]) if profile.heads else None
-    if profile.dense or call.images.ndim != 4 or not isinstance(head, nn.Linear) or profile.returns_probabilities:
+    if (
+        profile.dense
+        or call.images.ndim != 4
+        or not isinstance(head, nn.Linear)
+        or profile.returns_probabilities
+    ):
         raise AcclimateError(
             f"{method} needs a classifier of N×C×H×W images that ends in a linear layer; give the model one."
         )
@@ -125,18 +146,24 @@ def objective_for(
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         branch = _last_third(net, call.images[:2]) if method == "ttt" else []
-        model = Prepared(net, method=method, head=profile.heads[-1], branch=branch, mean=pixels.mean, std=pixels.std)
+        model = Prepared(
+            net, method=method, head=profile.heads[-1], branch=branch, mean=pixels.mean, std=pixels.std
+        )
     model.to(call.images.device)
     if method == "cat3":
         # Starting beside the first classifier keeps a trained backbone's accuracy from the first step.
         with torch.no_grad():
             model.second.weight += head.weight
-    return Rotation(model, seed) if method == "ttt" else Contrastive(model, seed, pixels, contrastive_weight)
+    if method == "ttt":
+        return Rotation(model, profile.channels_last, seed)
+    return Contrastive(model, profile.channels_last, seed, pixels, contrastive_weight)
 
 
 def _last_third(net: nn.Module, images: Tensor) -> list[str]:
-    """The layers after the first two thirds of the convolutions and linear maps: a CIFAR ResNet's last stage."""
-    names = {module: name for name, module in net.named_modules() if any(True for _ in module.parameters(False))}
+    """The layers after two thirds of the convolutions and linear maps: a CIFAR ResNet's last stage."""
+    names = {
+        module: name for name, module in net.named_modules() if any(True for _ in module.parameters(False))
+    }
     ran: dict[nn.Module, None] = {}
     hooks = [module.register_forward_pre_hook(lambda module, _: ran.setdefault(module)) for module in names]
     with torch.no_grad():
@@ -164,5 +191,7 @@ def _statistics_held(model: nn.Module) -> Iterator[None]:
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     if labels.is_cpu and not 0 <= labels.min() <= labels.max() < logits.shape[1]:
-        raise AcclimateError(f"A label lies outside the model's {logits.shape[1]} classes; number them from 0.")
+        raise AcclimateError(
+            f"A label lies outside the model's {logits.shape[1]} classes; number them from 0."
+        )
     return F.cross_entropy(logits, labels)

@@ -33,7 +33,9 @@ def prepare(
     """
     first = None if isinstance(loader, Iterator) else next(iter(loader), None)
     if not isinstance(first, tuple | list) or len(first) < 2:
-        raise AcclimateError("prepare needs batches of (images, labels); pass a DataLoader or a list of them.")
+        raise AcclimateError(
+            "prepare needs batches of (images, labels); pass a DataLoader or a list of them."
+        )
     device = choose_device(net, device)
     with neutral_modes(device):
         backbone = private_copy(net).to(device, torch.float32).requires_grad_()

@@ -18,7 +18,7 @@ PROJECTION_WIDTH = 128
 
 
 class Prepared(nn.Module):
-    """An ordinary classifier, called like `backbone`. With two classifiers it returns the log of their average.
+    """An ordinary classifier, called like `backbone`. Two classifiers give the log of their average.
 
     Args:
         head: The name of the backbone's final linear layer.
@@ -46,7 +46,9 @@ class Prepared(nn.Module):
             self.rotation.set_submodule(head, nn.Linear(features, 4))
         else:
             wide = max(features, PROJECTION_WIDTH)
-            self.projection = nn.Sequential(nn.Linear(features, wide), nn.ReLU(), nn.Linear(wide, PROJECTION_WIDTH))
+            self.projection = nn.Sequential(
+                nn.Linear(features, wide), nn.ReLU(), nn.Linear(wide, PROJECTION_WIDTH)
+            )
             self.feature_summary = Summary(1, features)
             self.projection_summary = Summary(1, PROJECTION_WIDTH)
         if method == "cat3":
