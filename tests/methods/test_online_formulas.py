@@ -334,6 +334,15 @@ def test_delta_and_its_variants(loss):
     assert_follows(adapt(NET, "delta", loss=loss, class_momentum=0.5, **SGD), BATCHES, expected())
 
 
+def test_near_identical_first_frames_do_not_blow_up_renormalisation():
+    net = torch.nn.Sequential(NET[:-1], torch.nn.BatchNorm1d(6, momentum=1.0), NET.fc)
+    net = training_copy(net)
+    net(BATCHES[0])
+    adapter = adapt(net.eval(), "delta", lr=0)
+    adapter(BATCHES[1][:1] + 0.01 * BATCHES[2])
+    assert adapter(BATCHES[3]).abs().max() < 5 * net(BATCHES[3]).abs().max()
+
+
 NO_TRICKS = {"renormalise": False, "rebalance": False, "select": False, "temperature": 1.0}
 TRICKS = {"renormalise": True, "rebalance": True, "select": True, "temperature": 1.2}
 

@@ -68,9 +68,7 @@ class Cat3(EncoderMethod):
         self._learn(images, min(self.queue_batches * len(images), data_size))
 
     def report(self) -> dict[str, Any]:
-        agreement = float(self.agreement)
-        alarms = (f"the classifiers agree on only {agreement:.0%} of images",) if agreement < 0.5 else ()
-        return super().report() | {"alarms": alarms}
+        return super().report() | {"agreement": float(self.agreement)}
 
     def _learn(self, images: Tensor, queue_length: int) -> Tensor:
         # The two losses have separate graphs, so only one is in memory at a time.

@@ -141,11 +141,17 @@ class Renormalisation(Statistics):
             self._seen.pop(layer.span.start, None)
             return self.stored(layer, x)
         batch_mean, batch_variance = batch_moments(x)
-        self.note(layer, x, batch_mean, batch_variance)
+        seen_mean, seen_variance = batch_mean, batch_variance
+        if values_per_channel(x) == len(x):
+            # After pooling, near-identical frames leave almost no variance, and later batches would explode.
+            varied = batch_variance.sum() > 0.01 * self.source_variance[layer.span].sum()
+            seen_mean = torch.where(varied, batch_mean, self.mean[layer.span])
+            seen_variance = torch.where(varied, batch_variance, self.variance[layer.span])
+        self.note(layer, x, seen_mean, seen_variance)
         # The running values start from the first test batch, not from the source.
         started = self.images > 0
-        mean = torch.where(started, self.mean[layer.span], batch_mean)
-        variance = torch.where(started, self.variance[layer.span], batch_variance)
+        mean = torch.where(started, self.mean[layer.span], seen_mean)
+        variance = torch.where(started, self.variance[layer.span], seen_variance)
         if not torch.is_grad_enabled():
             return layer.normalise(x, mean, variance)
         scale = layer.module.weight * (variance + layer.eps).rsqrt()
