@@ -28,7 +28,7 @@ class Method(_OptionsAsFields, nn.Module):
     """A test-time adaptation method. Annotated class attributes are its options.
 
     Whatever changes from call to call must be a buffer of fixed shape, on the method or on one of its
-    parts. The engine then resets, rolls back, saves and resumes the method without its help.
+    parts, and finite. The engine then resets, rolls back, saves and resumes the method without its help.
     """
 
     name: ClassVar[str] = ""
@@ -41,7 +41,7 @@ class Method(_OptionsAsFields, nn.Module):
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
-        for option, validator in _validators(type(self)).items():
+        for option, validator in self._validators().items():
             value = getattr(self, option)
             try:
                 setattr(self, option, validator.validate_python(value))
@@ -60,7 +60,7 @@ class Method(_OptionsAsFields, nn.Module):
 
     @classmethod
     def option_names(cls) -> list[str]:
-        return list(_validators(cls))
+        return list(cls._validators())
 
     def check(self, network: Network) -> None:
         """Raise `AcclimateError` if the model lacks something. Runs before any image is seen."""
@@ -74,7 +74,7 @@ class Method(_OptionsAsFields, nn.Module):
         return self.network(images)
 
     def step(self, images: Tensor) -> Tensor:
-        """Return logits, and learn from the images. The batch is finite and not empty."""
+        """Return logits, and learn from the images. The batch is finite and not empty; never write to it."""
         return self.predict(images)
 
     def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
@@ -95,9 +95,9 @@ class Method(_OptionsAsFields, nn.Module):
         """Values for the fields of `Status` that only the method knows."""
         return {}
 
-
-@functools.cache
-def _validators(method: Any) -> dict[str, pydantic.TypeAdapter[Any]]:
-    hints = typing.get_type_hints(method, include_extras=True)
-    config = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
-    return {f.name: pydantic.TypeAdapter(hints[f.name], config=config) for f in dataclasses.fields(method)}
+    @classmethod
+    @functools.cache
+    def _validators(cls) -> dict[str, pydantic.TypeAdapter[Any]]:
+        hints = typing.get_type_hints(cls, include_extras=True)
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
+        return {f.name: pydantic.TypeAdapter(hints[f.name], config=config) for f in dataclasses.fields(cls)}

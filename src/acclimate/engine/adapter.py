@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Self
+from numbers import Integral
+from typing import Any, NoReturn, Self
 
 import pydantic_core
 import torch
@@ -17,11 +18,11 @@ from torch import Tensor, nn
 from acclimate.engine import freezing, state_files
 from acclimate.engine.batches import Batches
 from acclimate.engine.copies import private_copy, sharing_copy
-from acclimate.engine.guards import all_finite, state_of, usable_images
+from acclimate.engine.guards import all_finite, is_featureless, state_of, usable_images
 from acclimate.engine.hardware import Precision, choose_device, neutral_modes, uses_bfloat16
 from acclimate.engine.network import Network, Runtime
 from acclimate.engine.outputs import Call, map_tensors, spread_rows
-from acclimate.engine.profile import Profile, probe
+from acclimate.engine.profile import INPUT_ERRORS, Profile, probe
 from acclimate.engine.session import Session
 from acclimate.engine.status import Counts, Status
 from acclimate.errors import AcclimateError, OptionError
@@ -50,9 +51,9 @@ class Adapter(nn.Module):
         learn_every: int,
     ) -> None:
         super().__init__()
-        if not isinstance(learn_every, int) or learn_every < 1:
+        if not isinstance(learn_every, int | Integral) or learn_every < 1:
             raise OptionError(f"learn_every={learn_every!r} is not a whole number from 1 up; try 1.")
-        if not isinstance(seed, int):
+        if not isinstance(seed, int | Integral):
             raise OptionError(f"seed={seed!r} is not a whole number; try 0.")
         with torch.inference_mode(False):
             source = private_copy(net)
@@ -63,83 +64,87 @@ class Adapter(nn.Module):
                 bfloat16=uses_bfloat16(precision, device, exact=method.exact),
                 exact=method.exact,
                 pixels=PixelScale.of(source, mean, std),
-                random=Random(device, seed),
+                random=Random(device, int(seed)),
             )
             method.check(Network(self._runtime))
         # Not a child module: `train`, `half` and `load_state_dict` must not reach it.
         self._new_method: Callable[[], Method] = functools.partial(copy.deepcopy, method)
         self._name = method.label
         self._options = method.options
-        self._seed = seed
-        self._learn_every = learn_every
+        self._seed = int(seed)
+        self._learn_every = int(learn_every)
         self._lock = threading.RLock()
         self._session: Session | None = None
+        #: Answers until there is something to learn from, so that a paused call fixes no default.
+        self._standby: Session | None = None
         self._counts = Counts()
+        self._pauses_for_all = 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Predict, and learn unless paused. Takes and returns what the wrapped model does."""
-        with self._exclusive():
+        with self._exclusive(), self._transaction():
             call = Call.of(args, kwargs)
-            learning = id(self) not in _paused.get()
-            usable = usable_images(call.images)
-            count = int(usable.sum())
-            whole = 0 < count == len(usable)
-            if count:
-                output = self._answer(call if whole else call.select(usable), learning)
-            else:
-                output = self._source_output(call.blank())
-            self._count_rejected(len(usable) - count)
-            return self._deliver(output if whole else spread_rows(output, usable), call.images)
+            output, rejected = self._on_usable(
+                call, self._predict if self._is_paused() else self._learn, self._predict
+            )
+            if not self._is_paused():
+                self._counts.reject(rejected)
+            dtype = None if self._runtime.untouched else self._output_dtype
+            return map_tensors(
+                lambda t: t.detach().to(call.images.device, dtype if t.is_floating_point() else None), output
+            )
 
     @contextmanager
-    def paused(self) -> Iterator[Self]:
-        """Within the block, this thread's calls predict without learning and without using order."""
+    def paused(self, *, all_threads: bool = False) -> Iterator[Self]:
+        """Within the block, this thread's calls (or everyone's) predict without learning or using order."""
         token = _paused.set(_paused.get() | {id(self)})
+        if all_threads:
+            with self._lock:
+                self._pauses_for_all += 1
         try:
             yield self
         finally:
+            if all_threads:
+                with self._lock:
+                    self._pauses_for_all -= 1
             _paused.reset(token)
 
     def fit(self, loader: Iterable[Any], epochs: int = 1) -> Self:
         """Make several passes over unlabelled batches: tensors, or tuples that begin with one."""
         batches = Batches(loader, epochs)
-        if id(self) in _paused.get():
-            raise AcclimateError("fit was called on a paused model; call it outside `paused()`.")
         with self._exclusive():
+            if self._is_paused():
+                raise AcclimateError("fit was called on a paused model; call it outside `paused()`.")
             for epoch in range(epochs):
-                session = None
-                for call in batches.usable(self._count_rejected):
-                    if session is None:
-                        session = self._session_for(call)
-                        survey = map(session.begin, batches.again())
-                        self._attempt(session, functools.partial(session.method.begin_pass, survey, epoch, epochs))
-                    self._attempt(session, functools.partial(session.method.fit_step, session.begin(call)))
-                    self._count_batch(len(call.images))
-                if session is None:
-                    raise AcclimateError("The loader gave no usable images; check that it is not empty.")
+                for call, rejected in batches.one_pass(functools.partial(self._begin_pass, epoch, epochs)):
+                    with self._transaction(), self._blaming(call):
+                        if len(call.images):
+                            session = self._learning_session(call)
+                            self._attempt(
+                                session, functools.partial(session.method.fit_step, session.begin(call))
+                            )
+                            self._counts.take_in(len(call.images))
+                        self._counts.reject(rejected)
         return self
 
     def features(self, *args: Any, **kwargs: Any) -> Tensor:
         """The input of the final classifier in the model that `freeze` would return, one row per image."""
-        with self._exclusive(), torch.no_grad():
+        with self._exclusive(), self._transaction():
             call = Call.of(args, kwargs)
-            session = self._session or self._start(self._probe(call))
-            network, statistics = session.method.frozen()
-            images = session.begin(call)
-            stored = () if statistics is None else (statistics.stored,)
-            return network.with_features(images, *stored)[1].to(call.images.device)
+            return self._on_usable(call, self._features, self._features)[0].to(call.images.device)
 
     def freeze(self) -> nn.Module:
-        """The adapted model as a module of the source's own class, whose outputs do not depend on the batch."""
+        """The adapted model in the source's own class, with outputs that do not depend on the batch."""
         with self._exclusive():
             if self._session is None:
-                return copy.deepcopy(self._runtime.source)
+                return freezing.plain_copy(self._runtime.source)
             return freezing.freeze(self._runtime.source, *self._session.method.frozen())
 
     def reset(self) -> None:
         """Forget everything."""
         with self._lock:
-            self._session, self._counts, self._runtime.random.seed = None, Counts(), self._seed
+            self._session, self._standby, self._counts = None, None, Counts()
+            self._runtime.random.seed = self._seed
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that has changed, atomically."""
@@ -148,16 +153,27 @@ class Adapter(nn.Module):
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Carry on from a saved state. If the file is refused, nothing changes."""
-        with self._exclusive():
+        with self._exclusive(), self._transaction():
             header, tensors = state_files.read(path, self._header())
+            self._runtime.random.seed = header.seed
             session = self._start(header.profile) if header.profile else None
             state = state_of(session.method) if session else {}
-            shapes = [{name: tensor.shape for name, tensor in group.items()} for group in (state, tensors)]
+            shapes = [
+                {name: (tensor.shape, tensor.dtype) for name, tensor in group.items()}
+                for group in (state, tensors)
+            ]
             if shapes[0] != shapes[1] or not all_finite(tensors.values()):
-                raise AcclimateError(f"{path} is damaged or does not fit this method; use another state file.")
+                raise AcclimateError(
+                    f"{path} is damaged or does not fit this method; use another state file."
+                )
             for name, tensor in state.items():
                 tensor.copy_(tensors[name])
-            self._session, self._counts, self._runtime.random.seed = session, header.counts, header.seed
+            self._session, self._standby, self._counts = session, None, header.counts
+
+    @property
+    def device(self) -> torch.device:
+        """Where the adapter computes. Inputs may be anywhere."""
+        return self._runtime.device
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -187,6 +203,10 @@ class Adapter(nn.Module):
     def __getstate__(self) -> Mapping[str, Any]:
         raise AcclimateError("An adapter cannot be pickled or copied; use `save` and `load`, or `freeze`.")
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused, since an empty dictionary would pass for a checkpoint."""
+        raise AcclimateError("An adapter has no state_dict; use `save`, or `freeze().state_dict()`.")
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if fn(torch.empty(0, device=self._runtime.device)).device != self._runtime.device:
             raise AcclimateError("An adapter cannot move between devices; pass device= to `adapt`.")
@@ -197,61 +217,94 @@ class Adapter(nn.Module):
         with self._lock, neutral_modes(self._runtime.device):
             yield
 
-    def _answer(self, call: Call, learning: bool) -> Any:
-        session = self._session_for(call) if learning else self._session or self._start(self._probe(call))
-        images = session.begin(call)
-        logits = None
-        if learning and self._counts.batches % self._learn_every == 0:
-            logits = self._attempt(session, lambda: session.method.step(images))
-        if logits is None:
-            self._runtime.random.restart(self._counts.batches)
-            logits = session.predict(images)
-        if learning:
-            self._count_batch(len(images))
-        return session.finish(logits)
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """If the block raises, even on an interrupt, all is as it was before."""
+        before = self._session, copy.copy(self._counts), self._runtime.random.seed
+        try:
+            yield
+        except BaseException:
+            if session := self._session or self._standby:
+                session.undo()
+            self._session, self._counts, self._runtime.random.seed = before
+            raise
+        if session := self._session or self._standby:
+            session.confirm()
+
+    @contextmanager
+    def _blaming(self, call: Call) -> Iterator[None]:
+        """If the block fails on input that the source model cannot take either, say that."""
+        try:
+            yield
+        except INPUT_ERRORS as error:
+            if len(call.images) and not isinstance(error, AcclimateError | torch.OutOfMemoryError):
+                self._probe(call)
+            raise
+
+    def _is_paused(self) -> bool:
+        return self._pauses_for_all > 0 or id(self) in _paused.get()
+
+    def _on_usable(
+        self, call: Call, answer: Callable[[Call], Any], show_form: Callable[[Call], Any]
+    ) -> tuple[Any, int]:
+        """`answer` for the usable images with NaN rows for the others, and how many those were."""
+        usable = usable_images(call.images)
+        count = int(usable.sum())
+        whole = 0 < count == len(usable)
+        call = call if whole else call.select(usable) if count else call.blank()
+        with self._blaming(call):
+            output = answer(call) if count else show_form(call)
+        return output if whole else spread_rows(output, usable), len(usable) - count
+
+    def _learn(self, call: Call) -> Any:
+        session, logits = self._learning_session(call), None
+        if self._counts.batches % self._learn_every == 0 and not is_featureless(call.images):
+            logits = self._attempt(session, functools.partial(session.method.step, session.begin(call)))
+        output = self._predict(call) if logits is None else session.finish(logits)
+        self._counts.take_in(len(call.images))
+        return output
+
+    def _predict(self, call: Call) -> Any:
+        session = self._reading_session(call)
+        self._runtime.random.restart(self._counts.batches)
+        return session.finish(session.predict(session.begin(call)))
+
+    def _features(self, call: Call) -> Tensor:
+        session = self._reading_session(call)
+        return session.features(session.begin(call))
+
+    def _begin_pass(self, index: int, passes: int, first: Call, survey: Iterator[Call]) -> None:
+        with self._transaction():
+            session = self._learning_session(first)
+            self._attempt(
+                session, lambda: session.method.begin_pass(map(session.begin, survey), index, passes)
+            )
 
     def _attempt(self, session: Session, change: Callable[[], Tensor | None]) -> Tensor | None:
         self._runtime.random.restart(self._counts.batches)
         kept, result = session.attempt(change)
         if not kept:
-            self._counts.rollbacks += 1
-            self._counts.last_rollback = self._counts.images_seen
+            self._counts.roll_back()
         return result if kept else None
 
-    def _count_batch(self, images: int) -> None:
-        self._counts.batches += 1
-        self._counts.images_seen += images
-
-    def _count_rejected(self, images: int) -> None:
-        if images and id(self) not in _paused.get():
-            self._counts.images_rejected += images
-            self._counts.last_rejection = self._counts.images_seen
-
-    def _session_for(self, call: Call) -> Session:
-        self._session = self._session or self._start(self._probe(call))
+    def _learning_session(self, call: Call) -> Session:
+        self._session, self._standby = self._session or self._start(self._probe(call)), None
         return self._session
+
+    def _reading_session(self, call: Call) -> Session:
+        if self._session:
+            return self._session
+        if not self._standby or self._standby.network.profile.image_shape != call.images.shape[1:]:
+            self._standby = self._start(self._probe(call))
+        return self._standby
 
     def _start(self, profile: Profile) -> Session:
         self._runtime.random.restart(0)
         return Session(self._new_method(), self._runtime, profile)
 
     def _probe(self, call: Call) -> Profile:
-        return probe(*self._source_and_input(call))
-
-    @torch.no_grad()
-    def _source_output(self, call: Call) -> Any:
-        source, call = self._source_and_input(call)
-        return call.run(source, call.images)
-
-    def _source_and_input(self, call: Call) -> tuple[nn.Module, Call]:
-        device = self._runtime.device
-        call = call.to(device)
-        images = call.images.float() if call.images.is_floating_point() else call.images
-        return sharing_copy(self._runtime.source).to(device, torch.float32), replace(call, images=images)
-
-    def _deliver(self, output: Any, images: Tensor) -> Any:
-        dtype = self._output_dtype
-        return map_tensors(lambda t: t.detach().to(images.device, dtype if t.is_floating_point() else None), output)
+        source = sharing_copy(self._runtime.source).to(self.device, torch.float32)
+        return probe(source, call.to(self.device).in_float32())
 
     @functools.cached_property
     def _output_dtype(self) -> torch.dtype:

@@ -1,6 +1,7 @@
 """Copying a user's model without changing it."""
 
 import copy
+import inspect
 import itertools
 from typing import Any
 
@@ -14,7 +15,7 @@ def private_copy(net: nn.Module) -> nn.Module:
     """A deep copy in evaluation mode, without parallel or compiled wrappers."""
     if not isinstance(net, nn.Module):
         raise AcclimateError(f"Expected a torch.nn.Module, not {type(net).__name__}; pass the model itself.")
-    while isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in net._modules:
+    while isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel) or _is_compiled(net):
         net = next(net.children())
     for module in net.modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -32,12 +33,38 @@ def private_copy(net: nn.Module) -> nn.Module:
         raise AcclimateError(
             f"The model cannot be copied ({str(error).splitlines()[0]}); remove that attribute and try again."
         ) from error
+    _cut_ties(copied, net)
     try:
         return copied.eval()
     except NotImplementedError:
         raise AcclimateError(
-            "The model is an exported graph, whose layers cannot be adapted; pass the module it was made from."
+            "The model is an exported graph, which cannot be adapted; pass the module it was made from."
         ) from None
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def _cut_ties(copied: nn.Module, net: nn.Module) -> None:
+    """Remove compiled parts. Functions are not copied, so a patched `forward` may still run `net`."""
+    for module in list(copied.modules()):
+        for name, child in module.named_children():
+            if _is_compiled(child):
+                setattr(module, name, next(child.children()))
+    originals = {id(module) for module in net.modules()}
+    for module in copied.modules():
+        forward = vars(module).get("forward")
+        if hasattr(forward, "_torchdynamo_orig_callable"):
+            del module.forward
+        elif inspect.isfunction(forward):
+            names = inspect.getclosurevars(forward)
+            used = [*names.nonlocals.values(), *names.globals.values()]
+            if any(id(getattr(value, "__self__", value)) in originals for value in used):
+                raise AcclimateError(
+                    f"The forward of {type(module).__name__} was replaced by a function tied to the original "
+                    "model, so it cannot be copied; put that code in a subclass or a wrapping module."
+                )
 
 
 def sharing_copy(net: nn.Module) -> nn.Module:

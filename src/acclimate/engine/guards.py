@@ -11,7 +11,24 @@ MAX_INPUT_MAGNITUDE = 1e6
 
 def usable_images(images: Tensor) -> Tensor:
     """True for each image that holds no NaN, infinite or absurd value."""
-    return images.abs().amax(tuple(range(1, images.ndim))).float() <= MAX_INPUT_MAGNITUDE
+    if not images.is_floating_point():
+        return images.new_ones(len(images), dtype=torch.bool)
+    pixels = tuple(range(1, images.ndim))
+    return torch.maximum(images.amax(pixels), -images.amin(pixels)).float() <= MAX_INPUT_MAGNITUDE
+
+
+def is_featureless(images: Tensor) -> bool:
+    """Whether the frames are all blank or all the same, as from a covered or stuck camera.
+
+    Their variance can be zero, and a step taken under such statistics can ruin a model for good.
+    """
+    featureless = images.new_zeros((), dtype=torch.bool)
+    if len(images) > 1:
+        featureless |= (images[1:] == images[0]).all()
+    if images[0, 0].numel() > 1:
+        plane = tuple(range(2, images.ndim))
+        featureless |= (images.amax(plane) == images.amin(plane)).all()
+    return bool(featureless)
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:

@@ -29,14 +29,25 @@ class Runtime:
     pixels: PixelScale
     random: Random
     call: Call = field(init=False)
-    #: The model's own output for the call, which gives the form of what is returned.
+    #: The call's images, as a method takes them.
+    images: Tensor = field(init=False)
+    #: The model's output, which gives the form of what is returned: that for `images`, if they have been run.
     output: Any = None
+    #: The logits of that run on `images`.
+    logits: Tensor | None = None
+
+    @property
+    def untouched(self) -> bool:
+        """Whether the model runs in its own precision and layout."""
+        return self.exact and not self.bfloat16
 
 
 class Network:
     """A working copy of the source model, in evaluation mode, with every weight frozen until trained."""
 
-    def __init__(self, runtime: Runtime, profile: Profile | None = None, tuned: nn.Module | None = None) -> None:
+    def __init__(
+        self, runtime: Runtime, profile: Profile | None = None, tuned: nn.Module | None = None
+    ) -> None:
         self.runtime = runtime
         self.random = runtime.random
         self.pixels = runtime.pixels
@@ -64,19 +75,30 @@ class Network:
 
     def __call__(self, images: Tensor, normaliser: Normaliser = source_statistics) -> Tensor:
         """Logits, one row per image (per pixel, for segmentation). `normaliser` stands in for BatchNorm."""
-        logits = logits_of(self.run(self.module, images, normaliser)).float()
+        runtime = self.runtime
+        output = self.run(self.module, images, normaliser)
+        logits = logits_of(output).float()
         if logits.ndim > 2:
             logits = logits.movedim(1, -1).flatten(0, -2)
-        return logits.clamp_min(1e-30).log() if self.profile.returns_probabilities else logits
+        if self.profile.returns_probabilities:
+            logits = logits.clamp_min(1e-30).log()
+        if runtime.logits is None and images is runtime.images:
+            runtime.output, runtime.logits = output, logits
+        elif runtime.output is None:
+            runtime.output = output
+        return logits
 
-    def with_features(self, images: Tensor, normaliser: Normaliser = source_statistics) -> tuple[Tensor, Tensor]:
+    def with_features(
+        self, images: Tensor, normaliser: Normaliser = source_statistics
+    ) -> tuple[Tensor, Tensor]:
         """Logits, and the input of the final classifier."""
         if not self.profile.heads:
             raise AcclimateError(
                 "The model does not end in a linear layer, so its features cannot be read; "
                 "use a method that needs only logits, such as auto."
             )
-        self._features = kept = []
+        kept: list[Tensor] = []
+        self._features = kept
         try:
             return self(images, normaliser), kept[-1].float()
         finally:
@@ -86,20 +108,19 @@ class Network:
         """Run the model, or a branch of it, in the tuned precision and layout."""
         runtime = self.runtime
         given = runtime.call.images
-        if not given.is_floating_point():
-            inputs = images.round().clamp(0, torch.iinfo(given.dtype).max).to(given.dtype)
-        elif runtime.exact and not runtime.bfloat16:
-            inputs = given.clone() if len(images) == len(given) else images.to(given.dtype, copy=True)
+        if runtime.untouched and images is runtime.images:
+            inputs = given.clone()
         else:
+            if not given.is_floating_point():
+                limits = torch.iinfo(given.dtype)
+                images = images.round().clamp(limits.min, limits.max)
             # Always a copy: a model may write to its input.
-            layout = torch.channels_last if self.profile.channels_last else torch.contiguous_format
-            inputs = images.to(memory_format=layout, copy=True)  # type: ignore[call-overload]
+            faster = self.profile.channels_last and not runtime.untouched
+            layout = torch.channels_last if faster else torch.contiguous_format
+            inputs = images.to(given.dtype, memory_format=layout, copy=True)
         self._normaliser = normaliser
         with torch.autocast(runtime.device.type, torch.bfloat16, runtime.bfloat16, cache_enabled=False):
-            output = runtime.call.run(module, inputs)
-        if module is self.module and (runtime.output is None or len(images) == len(given)):
-            runtime.output = output
-        return output
+            return runtime.call.run(module, inputs)
 
     def affine_names(self) -> list[str]:
         """The scales and shifts of all normalisation layers."""
@@ -138,7 +159,7 @@ class Network:
 def _tune(runtime: Runtime, profile: Profile | None) -> nn.Module:
     """Convert the frozen weights once, so that no call pays for it."""
     net = sharing_copy(runtime.source)
-    if runtime.exact and not runtime.bfloat16:
+    if runtime.untouched:
         return net.to(runtime.device)
     for module in net.modules():
         if norms.is_norm(module):
@@ -147,7 +168,7 @@ def _tune(runtime: Runtime, profile: Profile | None) -> nn.Module:
             module.device_ids = []
     net.to(runtime.device, torch.float32)
     if profile and profile.channels_last:
-        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        net.to(memory_format=torch.channels_last)
     if profile and runtime.bfloat16:
         for module in net.modules():
             if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):

@@ -29,6 +29,9 @@ class BatchNorm:
 
     def normalise(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Normalise with the given statistics, then scale and shift."""
+        if torch.is_grad_enabled() and (x.requires_grad or self.module.weight.requires_grad):
+            # The backward pass reads them, and a method may move its statistics before that.
+            mean, variance = mean.clone(), variance.clone()
         return torch.batch_norm(
             x, self.module.weight, self.module.bias, mean, variance, False, 0.0, self.eps, True
         )
@@ -53,7 +56,8 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def _is_frozen_batch_norm(module: nn.Module) -> bool:
-    return "FrozenBatchNorm" in type(module).__name__ and "running_var" in module._buffers
+    stores_statistics = "running_var" in module._buffers
+    return stores_statistics and any("FrozenBatchNorm" in kind.__name__ for kind in type(module).__mro__)
 
 
 def give_scale_and_shift(module: Any) -> None:
@@ -63,10 +67,14 @@ def give_scale_and_shift(module: Any) -> None:
             setattr(module, name, nn.Parameter(getattr(module, name), False))
     if module.weight is None:
         sizes = (getattr(module, name, None) for name in ("normalized_shape", "num_channels", "num_features"))
-        shape = next(size for size in sizes if size is not None)
+        shape = next((size for size in sizes if size is not None), None)
+        if shape is None:
+            return
         module.weight = nn.Parameter(torch.ones(shape), False)
         if "bias" in module._parameters:
             module.bias = nn.Parameter(torch.zeros(shape), False)
+    if is_batch_norm(module) and module.bias is None:
+        module.bias = nn.Parameter(torch.zeros_like(module.weight), False)
 
 
 def route_batch_norms(net: nn.Module, normaliser: Normaliser) -> list[BatchNorm]:

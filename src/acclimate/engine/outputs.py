@@ -1,7 +1,8 @@
 """Finding the images in a call and the logits in its result."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -28,28 +29,32 @@ class Call:
         else:
             keyword = max(kwargs, key=lambda key: getattr(kwargs[key], "ndim", -1), default=None)
             images = kwargs.pop(keyword) if keyword else None
-        if not isinstance(images, Tensor) or images.ndim < 2:
+        if not isinstance(images, Tensor) or images.ndim < 2 or 0 in images.shape[1:]:
             given = f"shape {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
             raise AcclimateError(f"Expected a batch of images, got {given}; pass an N×C×H×W tensor.")
         return cls(images.detach(), keyword, args[1:], kwargs)
 
     def select(self, rows: Tensor | slice) -> "Call":
         """The call for some of the images, with any other per-image arguments cut to match."""
-        args, kwargs = pytree.tree_map(
-            lambda value: value[rows] if _has_rows(value, len(self.images)) else value, (self.args, self.kwargs)
-        )
-        return Call(self.images[rows], self.keyword, args, kwargs)
+        return self._map(lambda t: t[rows] if _has_rows(t, len(self.images)) else t)
 
     def blank(self) -> "Call":
-        """The call for one black image, which shows the form of the output."""
-        return replace(self.select(slice(1)), images=self.images.new_zeros(1, *self.images.shape[1:]))
+        """The call for two black images, which shows the form of the output."""
+        return self._map(lambda t: t.new_zeros(2, *t.shape[1:]) if _has_rows(t, len(self.images)) else t)
 
     def to(self, device: torch.device) -> "Call":
         """Onto `device`, as tensors that autograd accepts even if made under `inference_mode`."""
-        images, args, kwargs = pytree.tree_map_only(
-            Tensor, lambda t: t.to(device, copy=t.is_inference()), (self.images, self.args, self.kwargs)
-        )
-        return Call(images, self.keyword, args, kwargs)
+        return self._map(lambda t: t.to(device, copy=t.is_inference()))
+
+    def in_float32(self) -> "Call":
+        """Integer tensors stay as they are: the model may take raw pixels."""
+        return self._map(lambda t: t.float() if t.is_floating_point() else t)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Call":
+        args, kwargs = self.args, self.kwargs
+        if args or kwargs:
+            args, kwargs = pytree.tree_map_only(Tensor, function, (args, kwargs))
+        return Call(function(self.images), self.keyword, args, kwargs)
 
     def run(self, module: nn.Module, images: Tensor) -> Any:
         others = [*self.args, *self.kwargs.values()]
@@ -88,17 +93,27 @@ def logits_of(output: Any) -> Tensor:
 def with_logits(output: Any, logits: Tensor) -> Any:
     """`output` with other logits."""
     old = logits_of(output)
-    if pytree.tree_is_leaf(output) and output is not old:
-        output.logits = logits
-        return output
-    return pytree.tree_map(lambda value: logits if value is old else value, output)
+    return map_tensors(lambda tensor: logits if tensor is old else tensor, output)
 
 
-def map_tensors(function: Any, output: Any) -> Any:
-    """`output` with `function` applied to each tensor that can be reached."""
-    if pytree.tree_is_leaf(output):
-        return with_logits(output, function(logits_of(output)))
-    return pytree.tree_map_only(Tensor, function, output)
+def map_tensors(function: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """A copy of `output` with `function` applied to each tensor that can be reached."""
+    if isinstance(output, Tensor):
+        return function(output)
+    if not pytree.tree_is_leaf(output):
+        return pytree.tree_map(lambda leaf: map_tensors(function, leaf), output)
+    if isinstance(output, MutableMapping):
+        output = copy.copy(output)
+        output.update({key: map_tensors(function, value) for key, value in output.items()})
+    elif isinstance(getattr(output, "logits", None), Tensor):
+        output = copy.copy(output)
+        for name in [field.name for field in fields(output)] if is_dataclass(output) else list(vars(output)):
+            object.__setattr__(output, name, map_tensors(function, getattr(output, name)))
+    return output
+
+
+def holds_only_logits(output: Any) -> bool:
+    return all(leaf is None or leaf is logits_of(output) for leaf in pytree.tree_leaves(output))
 
 
 def spread_rows(output: Any, accepted: Tensor) -> Any:

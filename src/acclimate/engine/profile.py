@@ -1,6 +1,6 @@
 """What a first look at a model and its input reveals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from acclimate.engine.outputs import Call, logits_of
 from acclimate.errors import AcclimateError
 
 SMALL_IMAGE_SIDE = 64
+#: What models raise on input that they cannot take.
+INPUT_ERRORS = (RuntimeError, ValueError, AssertionError, IndexError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ def probe(net: nn.Module, call: Call) -> Profile:
     if call.images.ndim == 4:
         try:
             return _probe(net, call, torch.channels_last)
-        except RuntimeError:
+        except torch.OutOfMemoryError:
+            raise
+        except INPUT_ERRORS:
             pass  # Typically `view` on a feature map. Any other fault shows again below.
     try:
         return _probe(net, call, torch.contiguous_format)
     except (AcclimateError, torch.OutOfMemoryError):
         raise
-    except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+    except INPUT_ERRORS as error:
         cause = str(error).strip().partition("\n")[0]
         raise AcclimateError(
             f"The model fails on a {call.images.dtype} batch of shape {tuple(call.images.shape)} ({cause}); "
@@ -51,7 +55,7 @@ def probe(net: nn.Module, call: Call) -> Profile:
 
 
 def _probe(net: nn.Module, call: Call, layout: torch.memory_format) -> Profile:
-    net = sharing_copy(net).to(memory_format=layout) if _is_planar(net) else sharing_copy(net)  # type: ignore[call-overload]
+    net = sharing_copy(net).to(memory_format=layout) if _is_planar(net) else sharing_copy(net)
     ran: list[tuple[str, nn.Module, Tensor]] = []
 
     def watch(name: str, module: nn.Module) -> None:
@@ -60,9 +64,9 @@ def _probe(net: nn.Module, call: Call, layout: torch.memory_format) -> Profile:
     for name, module in net.named_modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             watch(name, module)
-    pair = call.select(torch.tensor([0, -1]))
+    pair = _image_and_noise(call)
     with torch.no_grad():
-        logits = logits_of(pair.run(net, pair.images.contiguous(memory_format=layout))).float()
+        logits = logits_of(pair.run(net, pair.images.to(memory_format=layout, copy=True))).float()
     if logits.ndim < 2 or logits.shape[1] < 2:
         raise AcclimateError(
             "The model gives one output per image, and adaptation needs one per class; "
@@ -78,9 +82,22 @@ def _probe(net: nn.Module, call: Call, layout: torch.memory_format) -> Profile:
         heads=tuple(name for name, _, x in final if x is final[-1][2]),
         features=pooled(final[-1][1], final[-1][2]).shape[1] if final else 0,
         dense=logits[0, 0].numel() > 1,
-        returns_probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 5e-3).all()),
+        returns_probabilities=_are_probabilities(logits),
         channels_last=layout == torch.channels_last and _is_planar(net),
     )
+
+
+def _image_and_noise(call: Call) -> Call:
+    """The noise is there because a blank frame says little about a model's outputs."""
+    pair = call.select(torch.tensor([0, 0]))
+    noise = torch.rand(pair.images.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    noise = noise if pair.images.is_floating_point() else 127 * noise
+    return replace(pair, images=torch.stack([pair.images[0], noise.to(pair.images)]))
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    rows = outputs[outputs.flatten(1).isfinite().all(1)]
+    return bool(len(rows) and (rows >= 0).all() and ((rows.sum(1) - 1).abs() < 5e-4).all())
 
 
 def _is_planar(net: nn.Module) -> bool:

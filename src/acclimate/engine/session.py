@@ -1,5 +1,6 @@
 """One method at work on one network: the guarded step, and nothing about files or threads."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from acclimate.engine.guards import Snapshot, all_finite, state_of
 from acclimate.engine.network import Network, Runtime
-from acclimate.engine.outputs import Call, logits_of, with_logits
+from acclimate.engine.outputs import Call, holds_only_logits, logits_of, with_logits
 from acclimate.engine.profile import Profile
 from acclimate.errors import AcclimateError
 from acclimate.protocol import Method
@@ -27,36 +28,76 @@ class Session:
         with runtime.device:
             method.setup(self.network)
         self._snapshot = Snapshot(method)
+        self._unconfirmed = False
 
     def begin(self, call: Call) -> Tensor:
         """Make `call` the one in progress, and return its images as a method takes them."""
-        self.runtime.call, self.runtime.output = call.to(self.runtime.device), None
-        return self.runtime.call.images.float()
+        runtime, expected = self.runtime, self.network.profile.image_shape
+        if call.images.ndim != 1 + len(expected):
+            raise AcclimateError(
+                f"Expected a batch of images like {expected}, got shape {tuple(call.images.shape)}; "
+                "for a single image pass image[None]."
+            )
+        call = call.to(runtime.device)
+        runtime.call = call if runtime.untouched else call.in_float32()
+        runtime.images = runtime.call.images.float()
+        self._forget_output()
+        return runtime.images
 
     def attempt(self, change: Callable[[], Tensor | None]) -> tuple[bool, Tensor | None]:
-        """Run `change` as a transaction. Returns whether it was kept, and its result."""
+        """Run `change`, and undo it unless all is finite. Returns whether it was kept, and its result."""
         self._snapshot.take()
-        kept = False
-        try:
-            result = change()
-            kept = all_finite([*([] if result is None else [result]), *state_of(self.method).values()])
-        finally:
-            if not kept:
-                self._snapshot.restore()
+        self._unconfirmed = True
+        result = change()
+        kept = all_finite([*([] if result is None else [result]), *state_of(self.method).values()])
+        if not kept:
+            self.undo()
         return kept, result
+
+    def confirm(self) -> None:
+        """Put the last attempt beyond the reach of `undo`."""
+        self._unconfirmed = False
+        self._forget_output()
+
+    def undo(self) -> None:
+        if self._unconfirmed:
+            self._snapshot.restore()
+        self.confirm()
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
         logits = self.method.predict(images)
-        return logits if all_finite([logits]) else self.network.twin()(images)
+        if all_finite([logits]):
+            return logits
+        self._forget_output()
+        return self._unadapted(images)
 
+    @torch.no_grad()
+    def features(self, images: Tensor) -> Tensor:
+        try:
+            network, statistics = self.method.frozen()
+        except AcclimateError:  # The method keeps nothing in the weights, so the features are the source's.
+            network, statistics = self._unadapted, None
+        return network.with_features(images, *([] if statistics is None else [statistics.stored]))[1]
+
+    @torch.no_grad()
     def finish(self, logits: Tensor) -> Any:
         """`logits` in the form of the model's own output."""
-        output, self.runtime.output = self.runtime.output, None
-        if self.runtime.exact:
-            return output
-        logits = logits.detach()
-        if self.network.profile.returns_probabilities:
-            logits = logits.softmax(1)
-        _, classes, *plane = logits_of(output).shape
-        return with_logits(output, logits.reshape(-1, *plane, classes).movedim(-1, 1).contiguous())
+        runtime, profile = self.runtime, self.network.profile
+        if runtime.output is None or profile.dense or not holds_only_logits(runtime.output):
+            # Hidden states must be those of the caller's images, which a method may never have run whole.
+            for run in (self.method.predict, self.network):
+                if runtime.logits is None:
+                    run(runtime.images)
+        if runtime.exact and logits is runtime.logits:
+            return runtime.output
+        logits = logits.detach().softmax(1) if profile.returns_probabilities else logits.detach()
+        _, classes, *plane = logits_of(runtime.output).shape
+        return with_logits(runtime.output, logits.reshape(-1, *plane, classes).movedim(-1, 1).contiguous())
+
+    @functools.cached_property
+    def _unadapted(self) -> Network:
+        return self.network.twin()
+
+    def _forget_output(self) -> None:
+        self.runtime.output = self.runtime.logits = None

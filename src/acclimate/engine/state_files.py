@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -41,6 +42,11 @@ def fingerprint(net: nn.Module) -> str:
 
 
 def write(path: str | os.PathLike[str], header: Header, tensors: dict[str, Tensor]) -> None:
+    if Path(path).is_file():
+        with Path(path).open("rb") as file:
+            start = file.read(64)  # safetensors puts the metadata first
+        if start and _KEY.encode() not in start:
+            raise AcclimateError(f"{path} exists and is not a state file; save under another name.")
     with atomic_path(path) as partial:
         packed = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         partial.write_bytes(safetensors.torch.save(packed, {_KEY: header.model_dump_json()}))
@@ -48,7 +54,7 @@ def write(path: str | os.PathLike[str], header: Header, tensors: dict[str, Tenso
 
 def read(path: str | os.PathLike[str], expected: Header) -> tuple[Header, dict[str, Tensor]]:
     """Open a state file, refusing one that belongs to another model, method or settings."""
-    if not os.path.isfile(path):  # noqa: PTH113
+    if not Path(path).is_file():
         raise AcclimateError(f"There is no state file at {path}; check the path.")
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -57,14 +63,20 @@ def read(path: str | os.PathLike[str], expected: Header) -> tuple[Header, dict[s
                 raise AcclimateError(f"{path} has the newer format {fields['version']}; upgrade acclimate.")
             header = Header.model_validate(fields)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, json.JSONDecodeError, pydantic.ValidationError):
-        raise AcclimateError(f"{path} is cut short or is not a state file; use one that `save` wrote.") from None
+    except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError, pydantic.ValidationError):
+        raise AcclimateError(
+            f"{path} is cut short or is not a state file; use one that `save` wrote."
+        ) from None
     if header.method != expected.method:
         raise AcclimateError(f"{path} was saved by {header.method}, not {expected.method}; use that method.")
     if header.fingerprint != expected.fingerprint:
         raise AcclimateError(f"{path} was saved from another model; load it with the same source weights.")
-    # An option that the file does not know was added later, and keeps the value it has now.
-    changed = [f"{k}={v!r}" for k, v in header.settings.items() if expected.settings.get(k, v) != v]
-    if changed:
-        raise AcclimateError(f"{path} was saved with {', '.join(changed)}; pass the same options.")
+    if header.settings != expected.settings:
+        changed = [
+            k
+            for k in header.settings | expected.settings
+            if header.settings.get(k) != expected.settings.get(k)
+        ]
+        saved = ", ".join(f"{option}={header.settings.get(option)!r}" for option in changed)
+        raise AcclimateError(f"{path} was saved with {saved or 'other options'}; pass the same options.")
     return header, tensors

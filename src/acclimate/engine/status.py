@@ -10,7 +10,7 @@ class Status:
     images_seen: int
     #: Images with a NaN, infinite or absurd value. Their output is NaN.
     images_rejected: int
-    #: Optimiser steps.
+    #: Optimiser steps; zero for a method that takes none.
     updates: int
     #: Batches undone because their result was not finite.
     rollbacks: int
@@ -24,6 +24,8 @@ class Status:
     order_in_use: bool = False
     #: Conditions that hold now and deserve a look.
     alarms: tuple[str, ...] = ()
+    #: The share of recent images on which cat3's two classifiers agree.
+    agreement: float | None = None
 
 
 @dataclass
@@ -36,6 +38,19 @@ class Counts:
     rollbacks: int = 0
     last_rejection: int | None = None
     last_rollback: int | None = None
+
+    def take_in(self, images: int) -> None:
+        self.batches += 1
+        self.images_seen += images
+
+    def reject(self, images: int) -> None:
+        if images:
+            self.images_rejected += images
+            self.last_rejection = self.images_seen
+
+    def roll_back(self) -> None:
+        self.rollbacks += 1
+        self.last_rollback = self.images_seen
 
     def alarms(self, within: int = 1000) -> tuple[str, ...]:
         """Faults among the last `within` images."""
