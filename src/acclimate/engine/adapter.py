@@ -26,6 +26,7 @@ from acclimate.engine.profile import INPUT_ERRORS, Profile, probe
 from acclimate.engine.session import Session
 from acclimate.engine.status import Counts, Status
 from acclimate.errors import AcclimateError, OptionError
+from acclimate.parts import peers
 from acclimate.parts.learner import Learner
 from acclimate.parts.pixels import PixelScale
 from acclimate.parts.randomness import Random
@@ -33,6 +34,14 @@ from acclimate.protocol import Method
 
 # Per thread and per task, so that one request's pause does not reach another's.
 _paused: ContextVar[frozenset[int]] = ContextVar("acclimate_paused", default=frozenset())
+
+
+class _PooledBatches(Batches):
+    """Under torch.distributed, each batch holds those of all the ranks."""
+
+    def _read(self) -> Iterator[tuple[Call, int]]:
+        for images, rejected in peers.pooled((call.images, count) for call, count in super()._read()):
+            yield Call.of((images,), {}), rejected
 
 
 class Adapter(nn.Module):
@@ -111,8 +120,8 @@ class Adapter(nn.Module):
 
     def fit(self, loader: Iterable[Any], epochs: int = 1) -> Self:
         """Make several passes over unlabelled batches: tensors, or tuples that begin with one."""
-        batches = Batches(loader, epochs)
-        with self._exclusive():
+        batches = _PooledBatches(loader, epochs)
+        with self._exclusive(), peers.together(self.device):
             if self._is_paused():
                 raise AcclimateError("fit was called on a paused model; call it outside `paused()`.")
             for epoch in range(epochs):
@@ -276,6 +285,10 @@ class Adapter(nn.Module):
     def _begin_pass(self, index: int, passes: int, first: Call, survey: Iterator[Call]) -> None:
         with self._transaction():
             session = self._learning_session(first)
+            if index == 0:  # Ranks may have been called apart, and must now agree on every draw and weight.
+                random = self._runtime.random
+                self._counts.batches, random.seed = peers.first_value((self._counts.batches, random.seed))
+                peers.copy_from_first(state_of(session.method).values())
             self._attempt(
                 session, lambda: session.method.begin_pass(map(session.begin, survey), index, passes)
             )
