@@ -203,7 +203,8 @@ def test_presets_name_real_methods_and_streams(preset):
     experiment = load_experiment(preset, model="m", dataset="d")
     for row in experiment.methods:
         assert create_method(row.name, **row.options).options.items() >= row.options.items()
-    assert all(get_stream(name) for name, _ in experiment.streams_and_batch_sizes())
+    streams = [name.removeprefix("tune_") for name, _ in experiment.streams_and_batch_sizes()]
+    assert all(map(get_stream, streams))
     assert ("imagenet" in preset) == ("reconstructed" in experiment.title)
 
 

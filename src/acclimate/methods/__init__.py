@@ -9,10 +9,11 @@ from acclimate.errors import OptionError
 if TYPE_CHECKING:
     from acclimate.protocol import Method
 
-DEFAULT_METHOD = "bot"
+DEFAULT_METHOD = "auto"
 
 # Imported on first use, so that listing the names does not load PyTorch.
 _CLASSES = {
+    "auto": "auto.Auto",
     "source": "source.Source",
     "norm": "norm.Norm",
     "dua": "dua.Dua",

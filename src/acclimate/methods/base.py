@@ -40,6 +40,19 @@ def below_top_layers(network: Network) -> list[str]:
     return [name for name in names if not _TOP_LAYERS.search(name)] or names
 
 
+def standard_rate(network: Network, optimizer: Optimizer, batch: int) -> float:
+    """The rate that the literature uses for this kind of model and batch size."""
+    small = network.profile.small_images
+    if optimizer == "adam":
+        return (1e-3 if small else 1e-4) * min(1, batch / 64)
+    if small:
+        return 5e-3 * batch / 64
+    convolutional = any(
+        is_batch_norm(norm) or isinstance(norm, nn.GroupNorm) for norm in network.norms.values()
+    )
+    return 2.5e-4 * min(1, batch / 32) if convolutional else 1e-3 * batch / 64
+
+
 class StatisticsMethod(Method):
     """A method that keeps BatchNorm statistics, which are also what it freezes and reports drift from."""
 
@@ -74,9 +87,6 @@ class GradientMethod(StatisticsMethod):
         standard = self.standard_optimizers[0 if network.profile.small_images else 1]
         self.learner = Learner(network, self.trained_names(), self.optimizer or standard)
         self.max_entropy = math.log(network.profile.classes)
-        self._transformer_like = not any(
-            is_batch_norm(norm) or isinstance(norm, nn.GroupNorm) for norm in network.norms.values()
-        )
 
     def trained_names(self) -> list[str]:
         return self.network.affine_names()
@@ -92,11 +102,4 @@ class GradientMethod(StatisticsMethod):
 
     def rate(self, batch: int) -> float:
         """`lr` if given, else the standard rate for this model and batch size."""
-        if self.lr is not None:
-            return self.lr
-        small = self.network.profile.small_images
-        if self.learner.optimizer == "adam":
-            return (1e-3 if small else 1e-4) * min(1, batch / 64)
-        if small:
-            return 5e-3 * batch / 64
-        return 1e-3 * batch / 64 if self._transformer_like else 2.5e-4 * min(1, batch / 32)
+        return standard_rate(self.network, self.learner.optimizer, batch) if self.lr is None else self.lr

@@ -1,0 +1,110 @@
+"""A Wiener filter for each image, folded into the first convolution so that a frozen model can keep it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from acclimate.engine.network import Network
+from acclimate.parts.statistics import RECENT_IMAGES
+from acclimate.parts.weights import Weights
+
+_PATCHES_ACROSS = 32
+
+
+def find_stem(network: Network) -> str | None:
+    """The convolution that reads the image, if its kernel is wide enough to tell noise from signal."""
+    shape = network.profile.image_shape
+    for name, module in network.module.named_modules():
+        if isinstance(module, nn.Conv2d):
+            reads_image = len(shape) == 3 and module.in_channels == shape[0] and module.groups == 1
+            sized = min(module.kernel_size) >= 3 and module.weight[0].numel() <= 3 * 32 * 32
+            return name if reads_image and sized and "weight" in module._parameters else None
+    return None
+
+
+def _cosines(size: int) -> Tensor:
+    """The orthonormal discrete cosine basis, one wave to a row."""
+    steps = torch.arange(size)
+    return F.normalize((math.pi / size * steps[:, None] * (steps + 0.5)).cos(), dim=1)
+
+
+class Denoiser(nn.Module):
+    """Photographs have next to no power in their weakest frequency bands, and noise has the same in all.
+
+    So the weakest bands of an image's patches measure its noise, and every band is damped by that share.
+    """
+
+    def __init__(self, network: Network, stem: str) -> None:
+        super().__init__()
+        self._network, self._stem = network, stem
+        weight = network.source_value(f"{stem}.weight")
+        colours, rows, columns = map(_cosines, weight.shape[1:])
+        self._bands = torch.kron(colours, torch.kron(rows, columns))
+        self._filters = self._bands.view(-1, *weight.shape[1:])
+        self._latest: Tensor | None = None
+        self.recent_gains = nn.Buffer(torch.ones(len(self._bands)))
+        self.images = nn.Buffer(torch.zeros(()))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within the block, the network's first convolution is filtered for each image."""
+        stem = self._network.module.get_submodule(self._stem)
+        own_forward = stem.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with _FilteredConvolution(self):
+                return own_forward(*args, **kwargs)
+
+        stem.forward = forward
+        try:
+            yield
+        finally:
+            del stem.forward
+
+    def filtered(self, weight: Tensor, gains: Tensor) -> Tensor:
+        """One copy of the kernels for each row of gains."""
+        return ((weight.flatten(1).float() @ self._bands.T * gains[:, None]) @ self._bands).view(
+            -1, *weight.shape[1:]
+        )
+
+    def gains(self, images: Tensor) -> Tensor:
+        kernel = self._filters.shape[2:]
+        if min(images.shape[2:]) < 2 * max(kernel):
+            return images.new_ones(len(images), len(self._bands))
+        stride = max(min(images.shape[2:]) // _PATCHES_ACROSS, min(kernel) // 2)
+        power = F.conv2d(images, self._filters, stride=stride).square_().mean((2, 3))
+        noise = power.kthvalue(math.ceil(power.shape[1] / 4), dim=1, keepdim=True).values
+        self._latest = (1 - noise / power.clamp_min(1e-12)).clamp_min(0)
+        return self._latest
+
+    def follow(self) -> None:
+        """Take the last batch into the gains that `freeze` keeps."""
+        if self._latest is not None:
+            self.images.clamp_(max=RECENT_IMAGES).add_(len(self._latest))
+            self.recent_gains.lerp_(self._latest.mean(0), len(self._latest) / self.images)
+            self._latest = None
+
+    def fold_into(self, network: Network) -> None:
+        stem = Weights(network, [f"{self._stem}.weight"])
+        stem.values.copy_(stem.flatten([self.filtered(stem.tensors[0], self.recent_gains[None])]))
+
+
+class _FilteredConvolution(TorchFunctionMode):
+    def __init__(self, denoiser: Denoiser) -> None:
+        super().__init__()
+        self._denoiser = denoiser
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.conv2d or len(args) != 7:
+            return func(*args, **(kwargs or {}))
+        images, weight, bias, *geometry, _ = args
+        with torch.autocast(images.device.type, enabled=False):
+            kernels = self._denoiser.filtered(weight, self._denoiser.gains(images.detach().float()))
+        pairs = zip(images.split(1), kernels.split(len(weight)), strict=True)
+        return torch.cat([func(image, kernel, bias, *geometry) for image, kernel in pairs])

@@ -1,0 +1,54 @@
+"""Gradient steps that mean the same at any batch size, and stop when the classes are out of balance."""
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.engine.network import Network
+from acclimate.methods.base import standard_rate
+from acclimate.parts.learner import Learner
+from acclimate.parts.losses import soft_likelihood_ratio
+
+IMAGES_PER_STEP = 48
+SOURCE_PULL = 0.01
+#: Learning fades, then stops, as the chance that two recent images share a class exceeds 1/K by this much.
+SOME_IMBALANCE, MOST_IMBALANCE = 0.02, 0.05
+_HALF_LIFE = 64
+
+
+class Learning(nn.Module):
+    """Sharpen confident predictions by training scales and shifts, always drifting back to the source."""
+
+    def __init__(self, network: Network, lr: float | None) -> None:
+        super().__init__()
+        small = network.profile.small_images
+        self.learner = Learner(network, network.affine_names(), "adam" if small else "nesterov")
+        self._rate = 3 * standard_rate(network, self.learner.optimizer, 64) if lr is None else lr
+        self.gradient = nn.Buffer(torch.zeros_like(self.learner.values))
+        #: The weight behind `gradient`, and the images.
+        self.pending = nn.Buffer(torch.zeros(2))
+        self.class_counts = nn.Buffer(torch.zeros(network.profile.classes))
+
+    def balance(self) -> Tensor:
+        """1 while recent predictions are spread over the classes, 0 under runs, skew or collapse."""
+        counts = self.class_counts
+        total = counts.sum()
+        same_class = (counts @ counts - total / 2) / (total**2).clamp_min(1)
+        excess = same_class - 1 / len(counts)
+        return ((MOST_IMBALANCE - excess) / (MOST_IMBALANCE - SOME_IMBALANCE)).clamp(0, 1)
+
+    def learn(self, logits: Tensor, final: Tensor, images: int) -> None:
+        """Learn from the network's own `logits`. The `final` ones only tell how balanced the stream is."""
+        confidence, labels = logits.detach().softmax(1).max(1)
+        share = torch.full_like(confidence, images / len(logits))  # of an image, when rows are pixels
+        counts = self.class_counts.mul_(0.5 ** (images / _HALF_LIFE)).index_add_(0, final.argmax(1), share)
+        balance = self.balance()
+        if logits.requires_grad and balance > 0:
+            rarity = (counts.mean().clamp_min(2) / counts[labels]).clamp(max=1)
+            weights = balance * share * confidence**2 * rarity
+            self.gradient += self.learner.gradient(weights @ soft_likelihood_ratio(logits))
+            self.pending += torch.stack([weights.sum(), balance * images])
+        if self.pending[1] >= IMAGES_PER_STEP:
+            self.learner.apply_gradient(self.gradient / self.pending[0].clamp_min(1), self._rate)
+            self.gradient.zero_()
+            self.pending.zero_()
+        self.learner.values.lerp_(self.learner.source, 1 - (1 - SOURCE_PULL) ** (images / 64))

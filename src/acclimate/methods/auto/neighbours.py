@@ -1,0 +1,145 @@
+"""BatchNorm statistics for each image, from recent images that are degraded in the same way."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.engine.network import Network
+from acclimate.engine.norms import BatchNorm, source_statistics
+from acclimate.methods.auto import signature
+from acclimate.parts.image_moments import ImageMoments
+from acclimate.parts.statistics import Statistics, per_channel
+
+MOST_IMAGES = 1024
+MOST_BYTES = 40e6
+#: An image's weight halves with this many newer neighbours of its class,
+CLASS_HALF_LIFE = 10
+#: and with this much newer weight of any class.
+WEIGHT_HALF_LIFE = 128
+#: The source statistics count as this many images,
+SOURCE_IMAGES = 2.0
+#: and for this much more in the last layer when one class has all the weight. Deep layers describe the class.
+CLASS_CAUTION = 100.0
+#: The reach of a neighbourhood when recent images are of many kinds, and when they are of one.
+NARROW, WIDE = 1.4, 2.5
+_LATEST = 64
+_AGE_HALF_LIFE = 512
+
+
+@dataclass
+class Neighbourhood:
+    """The normaliser for one batch. Weights have a row for each of its images."""
+
+    signatures: Tensor
+    to_memory: Tensor
+    to_batch: Tensor
+    batch_weights: Tensor
+    #: The memory's weighted share of every channel's mean and mean square.
+    remembered: Tensor
+    #: How far each layer moves from its source statistics.
+    trust: dict[BatchNorm, Tensor]
+    statistics: Statistics
+    own_moments: dict[BatchNorm, Tensor] = field(default_factory=dict)
+
+    def __call__(self, layer: BatchNorm, x: Tensor) -> Tensor:
+        count = len(self.signatures)
+        if len(x) % count:
+            return source_statistics(layer, x)
+        if len(x) > count:  # tokens or windows, folded into the batch
+            return self(layer, x.unflatten(0, (count, -1)).movedim(1, 2)).movedim(2, 1).flatten(0, 1)
+        with torch.autocast(x.device.type, enabled=False):
+            own = ImageMoments.apply(x)
+            self.own_moments[layer] = own.detach()
+            mixed = (self.batch_weights @ own.flatten(1)).view_as(own) + self.remembered[:, :, layer.span]
+            mean, squares = mixed.unbind(1)
+            module, trust = layer.module, self.trust[layer]
+            log_variance = ((squares - mean**2).clamp_min(0) + layer.eps).log()
+            log_variance = (module.running_var + layer.eps).log().lerp(log_variance, trust)
+            mean = module.running_mean.lerp(mean, trust)
+            with torch.no_grad():
+                self.statistics.note(layer, x, mean.mean(0), log_variance.mean(0).exp() - layer.eps)
+            scale = module.weight * (log_variance * -0.5).exp()
+            shift = module.bias - mean * scale
+            return torch.addcmul(per_channel(shift, x).to(x.dtype), x, per_channel(scale, x).to(x.dtype))
+
+
+class Neighbours(nn.Module):
+    """A memory of images' signatures, predicted classes and moments in each layer. It holds no pixels."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self._layers, self._classes = network.batch_norms, network.profile.classes
+        self._class_half_life = CLASS_HALF_LIFE * max(1, 10 / self._classes)
+        self._caution = CLASS_CAUTION * torch.linspace(0, 1, len(self._layers)) ** 2
+        channels = self._layers[-1].span.stop
+        size = max(16, min(MOST_IMAGES, int(MOST_BYTES / (8 * channels))))
+        self.moments = nn.Buffer(torch.zeros(size, 2, channels))
+        self.signatures = nn.Buffer(torch.zeros(size, signature.LENGTH))
+        #: −1 marks an empty slot.
+        self.labels = nn.Buffer(torch.full((size,), -1))
+        self.ages = nn.Buffer(torch.zeros(size))
+        #: How many newer neighbours share each image's class.
+        self.crowding = nn.Buffer(torch.zeros(size))
+
+    def around(self, images: Tensor, statistics: Statistics) -> Neighbourhood:
+        signatures = signature.signatures(images)
+        latest = ((self.ages < _LATEST) & (self.labels >= 0)).float()
+        to_memory, to_batch = self._similarities(signatures, latest)
+
+        discount = 0.5 ** (self.crowding / self._class_half_life).clamp(max=20)
+        # The batch's classes are not known yet, so it is taken to be as crowded as the images just before.
+        batch = to_batch * (discount @ latest + 1) / (latest.sum() + 1)
+        memory = to_memory * discount
+        newest_first = self.ages.argsort(stable=True)
+        newer = torch.empty_like(memory)
+        newer[:, newest_first] = memory[:, newest_first].cumsum(1) + batch.sum(1, keepdim=True)
+        memory *= 0.5 ** (newer / WEIGHT_HALF_LIFE)
+        total = memory.sum(1, keepdim=True) + batch.sum(1, keepdim=True)
+        memory, batch = memory / total, batch / total
+
+        trust = 1 / (1 + SOURCE_IMAGES / total + self._imbalance(memory, latest) * self._caution)
+        remembered = (memory @ self.moments.flatten(1)).unflatten(1, (2, -1))
+        by_layer = dict(zip(self._layers, trust.T[..., None], strict=True))
+        return Neighbourhood(signatures, to_memory, to_batch, batch, remembered, by_layer, statistics)
+
+    def remember(self, seen: Neighbourhood, labels: Tensor) -> None:
+        """Add a batch, and forget the images that are most crowded out or oldest."""
+        count = len(labels)
+        self.crowding += (seen.to_memory * (labels[:, None] == self.labels)).sum(0)
+        self.ages += count
+        crowding = (seen.to_batch * (labels[:, None] == labels)).triu(1).sum(1)
+        ages = torch.arange(count - 1, -1, -1.0, device=labels.device)
+        moments = self.moments.new_zeros(count, *self.moments.shape[1:])
+        for layer, own in seen.own_moments.items():
+            moments[:, :, layer.span] = own
+
+        staleness = self.crowding / self._class_half_life + self.ages / _AGE_HALF_LIFE
+        taken = min(count, len(self.labels) // 2)  # a large batch takes at most half the memory
+        slots = staleness.masked_fill(self.labels < 0, torch.inf).argsort(descending=True, stable=True)[
+            :taken
+        ]
+        chosen = crowding.argsort(stable=True)[:taken]
+        stored = (self.moments, self.signatures, self.labels, self.ages, self.crowding)
+        for old, new in zip(stored, (moments, seen.signatures, labels, ages, crowding), strict=True):
+            old[slots] = new[chosen]
+
+    def _similarities(self, signatures: Tensor, latest: Tensor) -> tuple[Tensor, ...]:
+        """Of each image to the memory, and to the batch."""
+        apart = signature.distances(signatures, torch.cat([self.signatures, signatures]))
+        batch = latest.new_ones(len(signatures))
+        # Under a single shift, images differ only by content, and sorting them by it would hurt.
+        recent = torch.cat([latest, batch])
+        alike = (signature.similarity(apart, 1.6) @ recent).mean() / recent.sum()
+        width = NARROW + (WIDE - NARROW) * ((alike - 0.55) / 0.25).clamp(0, 1)
+        similarity = signature.similarity(apart, width) * torch.cat([self.labels >= 0, batch])
+        return similarity.split([len(self.labels), len(signatures)], 1)
+
+    def _imbalance(self, memory: Tensor, latest: Tensor) -> Tensor:
+        """The chance that two draws by weight share a class, beyond that of evenly spread classes."""
+        by_class = memory.new_zeros(len(memory), self._classes + 1).index_add_(1, self.labels + 1, memory)
+        counts = latest.new_zeros(self._classes + 1).index_add_(0, self.labels + 1, latest)
+        within_batch = counts @ (counts - 1) / (latest.sum() * (latest.sum() - 1)).clamp_min(1)
+        known = memory.sum(1, keepdim=True)
+        chance = by_class.square().sum(1, keepdim=True) + (1 - known) ** 2 * within_batch
+        return (chance + (2 * known * (1 - known) - 1) / self._classes).clamp_min(0)

@@ -1,0 +1,39 @@
+"""Describing how an image is degraded, not what it shows."""
+
+import torch
+from torch import Tensor
+
+LENGTH = 19
+
+
+def signatures(images: Tensor) -> Tensor:
+    """The size and sparsity of fine detail, in brightness and in colour. One row per image."""
+    if images.ndim != 4 or min(images.shape[2:]) < 3:
+        return images.new_zeros(len(images), LENGTH)
+    # Normalised inputs span about four units, and the floors below suit a span of one.
+    images = images.contiguous() / 4
+    brightness = images.mean(1, keepdim=True)
+    contrast = (brightness.std((1, 2, 3)) + 0.001).log()
+    return torch.cat([_detail(brightness), _detail(images - brightness), contrast[:, None] / 2], 1)
+
+
+def _detail(x: Tensor) -> Tensor:
+    across, down = x.diff(dim=3), x.diff(dim=2)
+    laplacian = across[:, :, 1:-1].diff(dim=3) + down[..., 1:-1].diff(dim=2)
+    measures = []
+    for difference in (laplacian, across.diff(dim=2), across, down):
+        size = difference.abs().flatten(1)
+        measures += [(size.mean(1) + 0.001).log(), size.add_(0.002).log_().mean(1)]
+    stacked = torch.stack(measures, 1)
+    level = stacked.mean(1, keepdim=True)
+    return torch.cat([stacked - level, level / 2], 1)
+
+
+def distances(first: Tensor, second: Tensor) -> Tensor:
+    return torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def similarity(distances: Tensor, width: Tensor | float) -> Tensor:
+    """1 for alike, 0 for unlike. The edge is sharp because a little noise swamps the variances of blur."""
+    # Cut off before the weights become denormal numbers, which are slow.
+    return ((-((distances / width) ** 4).clamp(max=20)).exp() - 1e-8).clamp_min(0)
