@@ -25,7 +25,9 @@ def run(data_dir):
 
 @pytest.fixture(scope="module")
 def reference(data_dir):
-    return {key: torch.from_numpy(v) for key, v in np.load(data_dir / "gauntlet/reference-logits.npz").items()}
+    return {
+        key: torch.from_numpy(v) for key, v in np.load(data_dir / "gauntlet/reference-logits.npz").items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,12 @@ def reference(data_dir):
         ("delta", "delta", SGD, 0.01),
         ("roid_no_consistency", "roid", ADAM | {"consistency": False}, 0.05),
         ("delta", "bot", SGD | {"select": False, "temperature": 1}, 0.01),
-        ("tent_sgd", "bot", SGD | {"select": False, "temperature": 1, "renormalise": False, "rebalance": False}, 0.01),
+        (
+            "tent_sgd",
+            "bot",
+            SGD | {"select": False, "temperature": 1, "renormalise": False, "rebalance": False},
+            0.01,
+        ),
     ],
 )
 def test_matches_the_authors_logits(run, reference, key, method, options, tolerance):

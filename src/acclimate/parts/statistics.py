@@ -118,12 +118,12 @@ class Statistics(nn.Module):
         self.mean.lerp_(mean, share)
 
     def drift(self) -> float | None:
-        """The median over channels of the symmetric Kullback-Leibler divergence from the source, in nats."""
+        """The mean over channels of ln(1 + the symmetric Kullback-Leibler divergence from the source)."""
         if not self._layers:
             return None
         now, then = self.variance + 1e-5, self.source_variance + 1e-5
         squared_gap = (self.mean - self.source_mean) ** 2
-        return float(((now + squared_gap) / then + (then + squared_gap) / now).median() / 2 - 1)
+        return float((((now + squared_gap) / then + (then + squared_gap) / now) / 2).log().mean())
 
 
 class Renormalisation(Statistics):

@@ -18,8 +18,8 @@ from acclimate.methods.base import StatisticsMethod
 from acclimate.parts.statistics import Statistics
 from acclimate.parts.weights import Weights
 
-#: Drift beyond that of clean images from another camera or crop.
-_CLEAR_DRIFT = 0.1
+#: Several times the drift of clean images.
+_CLEAR_DRIFT = 0.05
 
 
 class Auto(StatisticsMethod):

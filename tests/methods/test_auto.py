@@ -1,0 +1,100 @@
+"""What `auto` promises, on real images and a real network."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from torch import nn
+
+import acclimate
+from acclimate.methods.auto.order import CLEAN_INFLUENCE, MOST_INFLUENCE, Order
+
+
+@pytest.fixture(scope="module")
+def resnet(data_dir):
+    return acclimate.load_model("cifar-resnet20", data_dir / "models/cifar10-resnet20.safetensors")
+
+
+@pytest.fixture(scope="module")
+def read(data_dir, resnet):
+    def read(name, count):
+        data = np.load(data_dir / name)
+        return resnet.preprocessing.normalise(data["images"][-count:]), torch.from_numpy(
+            data["labels"][-count:]
+        )
+
+    return read
+
+
+@pytest.fixture(scope="module")
+def noisy(read):
+    return read("gauntlet/15-speckle_noise.npz", 512)
+
+
+@pytest.fixture(scope="module")
+def clean(read):
+    return read("cifar10/test.npz", 384)
+
+
+@torch.no_grad()
+def error(model, images, labels, batch=64):
+    return 100 * float((tiny.run(model, images.split(batch)).argmax(1) != labels).float().mean())
+
+
+def auto(resnet, **options):
+    return acclimate.adapt(resnet.net, precision="fp32", **options)
+
+
+def test_beats_the_source_and_norm_on_noise_and_freezing_keeps_it(resnet, noisy):
+    model = auto(resnet)
+    adapted = error(model, *noisy)
+    assert adapted < error(acclimate.adapt(resnet.net, "norm"), *noisy) - 3 < error(resnet.net, *noisy) - 15
+    status = model.status
+    assert status.adapted_share > 0.8 and status.drift > 0.02 and status.updates > 0
+    assert not status.order_in_use and not status.alarms
+    with model.paused():
+        paused = error(model, *noisy)
+    assert error(model.freeze(), *noisy) < paused + 1
+
+
+def test_leaves_clean_images_to_the_source(resnet, clean):
+    model = auto(resnet)
+    assert error(model, *clean) <= error(resnet.net, *clean) + 0.6
+    assert model.status.adapted_share < 0.5 and not model.status.alarms
+    tiny.assert_same(model.freeze().state_dict(), resnet.net.state_dict())
+
+
+def test_recovers_from_input_on_the_wrong_scale(resnet, clean):
+    model = auto(resnet)
+    tiny.run(model, (255 * clean[0][:192]).split(64))
+    assert error(model, *clean) <= error(resnet.net, *clean) + 1.5
+
+
+def test_uses_order_only_when_allowed_and_says_so(resnet, clean):
+    in_runs = clean[1].argsort(stable=True)
+    images, labels = clean[0][in_runs], clean[1][in_runs]
+    ordered, unordered, source = auto(resnet), auto(resnet, use_order=False), error(resnet.net, *clean)
+    assert error(ordered, images, labels) < source / 2
+    assert source / 2 < error(unordered, images, labels) <= source + 0.6
+    assert ordered.status.order_in_use and not unordered.status.order_in_use
+    with ordered.paused():
+        tiny.assert_same(ordered(images[:64].flip(0)).flip(0), ordered(images[:64]), 1e-3)
+
+
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+@pytest.mark.parametrize(("source_share", "bound"), [(1.0, CLEAN_INFLUENCE), (0.0, MOST_INFLUENCE)])
+def test_order_moves_the_odds_by_a_bounded_factor(classes, source_share, bound):
+    labels = (torch.arange(400) // 50) % classes
+    labels[225] = 1 - labels[225] % 2
+    logits = 12 * nn.functional.one_hot(labels, classes).float()
+    order = Order(classes)
+    result = torch.cat([order.follow(batch, source_share)[0] for batch in logits.split(64)])
+    change = result - logits
+    assert 2 < float((change.amax(1) - change.amin(1)).max()) <= np.log(bound) + 1e-3
+    assert torch.equal(result.argmax(1), labels)
+
+
+def test_serves_a_model_with_no_normalisation():
+    net = tiny.seeded(lambda: tiny.train(tiny.Net(nn.Identity, nn.Identity)))
+    images, labels = tiny.labelled(60, seed=3)
+    assert error(acclimate.adapt(net), images, labels, batch=20) <= error(net, images, labels) + 2
