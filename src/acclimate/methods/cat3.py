@@ -22,10 +22,10 @@ class Cat3(EncoderMethod):
     name = "cat3"
 
     optimizer: Optimizer = "adam"
-    #: By default 1e-3, and 1e-5 above 64 pixels.
+    #: By default 3e-4, and 1e-5 above 64 pixels.
     lr: NonNegativeFloat | None = None
     #: η. At 0 only the contrastive loss is left.
-    alignment_weight: NonNegativeFloat = 10.0
+    alignment_weight: NonNegativeFloat = 3.0
     #: Without it, the first classifier labels every sample.
     second_classifier: bool = True
     #: Without it, only the means are aligned.
@@ -52,7 +52,7 @@ class Cat3(EncoderMethod):
         summary = network.source_part("class_summary")
         assert isinstance(summary, Summary)
         self._alignment = Alignment(summary)
-        self._rate = (1e-3 if network.profile.small_images else 1e-5) if self.lr is None else self.lr
+        self._rate = (3e-4 if network.profile.small_images else 1e-5) if self.lr is None else self.lr
 
     def step(self, images: Tensor) -> Tensor:
         return self._learn(images, self.queue_batches * len(images))

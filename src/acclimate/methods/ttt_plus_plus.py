@@ -86,5 +86,8 @@ class TttPlusPlus(EncoderMethod):
         if align:
             gaps = self.of_features(features), self.of_projections(projection(features))
             gradient += self.learner.gradient(self._weights[0] * gaps[0] + self._weights[1] * gaps[1])
-        self.learner.apply_gradient(gradient, self._rate)
+        # The standard rate is for batches of 256.
+        self.learner.apply_gradient(
+            gradient, self._rate * (min(1, len(images) / 256) if self.lr is None else 1)
+        )
         return logits
