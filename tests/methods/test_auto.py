@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import torchvision
 from torch import nn
 
 import acclimate
@@ -98,3 +99,10 @@ def test_serves_a_model_with_no_normalisation():
     net = tiny.seeded(lambda: tiny.train(tiny.Net(nn.Identity, nn.Identity)))
     images, labels = tiny.labelled(60, seed=3)
     assert error(acclimate.adapt(net), images, labels, batch=20) <= error(net, images, labels) + 2
+
+
+def test_state_for_resnet50_is_under_50_megabytes(tmp_path):
+    model = acclimate.adapt(torchvision.models.resnet50(), precision="fp32")
+    model(tiny.shifted(2, size=32))
+    model.save(tmp_path / "state")
+    assert (tmp_path / "state").stat().st_size < 50e6

@@ -36,14 +36,6 @@ from acclimate.protocol import Method
 _paused: ContextVar[frozenset[int]] = ContextVar("acclimate_paused", default=frozenset())
 
 
-class _PooledBatches(Batches):
-    """Under torch.distributed, each batch holds those of all the ranks."""
-
-    def _read(self) -> Iterator[tuple[Call, int]]:
-        for images, rejected in peers.pooled((call.images, count) for call, count in super()._read()):
-            yield Call.of((images,), {}), rejected
-
-
 class Adapter(nn.Module):
     """A classifier that learns from the images it is called on."""
 
@@ -120,7 +112,7 @@ class Adapter(nn.Module):
 
     def fit(self, loader: Iterable[Any], epochs: int = 1) -> Self:
         """Make several passes over unlabelled batches: tensors, or tuples that begin with one."""
-        batches = _PooledBatches(loader, epochs)
+        batches = Batches(loader, epochs)
         with self._exclusive(), peers.together(self.device):
             if self._is_paused():
                 raise AcclimateError("fit was called on a paused model; call it outside `paused()`.")

@@ -9,6 +9,7 @@ from torch import Tensor
 from acclimate.engine.guards import usable_images
 from acclimate.engine.outputs import Call
 from acclimate.errors import AcclimateError, OptionError
+from acclimate.parts import peers
 
 _ONE_SHOT = "The loader can be read only once, and this needs several passes; pass a DataLoader or a list."
 
@@ -52,6 +53,11 @@ class Batches:
         yield from (call for call, _ in self._read() if len(call.images))
 
     def _read(self) -> Iterator[tuple[Call, int]]:
+        """Under torch.distributed, each batch holds those of all the ranks."""
+        for images, rejected in peers.pooled(self._own_batches()):
+            yield Call.of((images,), {}), rejected
+
+    def _own_batches(self) -> Iterator[tuple[Tensor, int]]:
         for batch in self._loader:
             images = batch[0] if isinstance(batch, tuple | list) and batch else batch
             if isinstance(images, Mapping):
@@ -59,4 +65,4 @@ class Batches:
             call = Call.of((images,), {})
             usable = usable_images(call.images)
             rejected = len(usable) - int(usable.sum())
-            yield call.select(usable) if rejected else call, rejected
+            yield call.images[usable] if rejected else call.images, rejected

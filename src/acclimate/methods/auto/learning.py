@@ -45,8 +45,8 @@ class Learning(nn.Module):
         if logits.requires_grad and balance > 0:
             rarity = (counts.mean().clamp_min(2) / counts[labels]).clamp(max=1)
             weights = balance * share * confidence**2 * rarity
-            self.gradient += self.learner.gradient(weights @ soft_likelihood_ratio(logits))
-            self.pending += torch.stack([weights.sum(), balance * images])
+            self.gradient.add_(self.learner.gradient(weights @ soft_likelihood_ratio(logits)))
+            self.pending.add_(torch.stack([weights.sum(), balance * images]))
         if self.pending[1] >= IMAGES_PER_STEP:
             self.learner.apply_gradient(self.gradient / self.pending[0].clamp_min(1), self._rate)
             self.gradient.zero_()

@@ -106,8 +106,8 @@ class Neighbours(nn.Module):
     def remember(self, seen: Neighbourhood, labels: Tensor) -> None:
         """Add a batch, and forget the images that are most crowded out or oldest."""
         count = len(labels)
-        self.crowding += (seen.to_memory * (labels[:, None] == self.labels)).sum(0)
-        self.ages += count
+        self.crowding.add_((seen.to_memory * (labels[:, None] == self.labels)).sum(0))
+        self.ages.add_(count)
         crowding = (seen.to_batch * (labels[:, None] == labels)).triu(1).sum(1)
         ages = torch.arange(count - 1, -1, -1.0, device=labels.device)
         moments = self.moments.new_zeros(count, *self.moments.shape[1:])
