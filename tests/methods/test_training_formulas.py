@@ -185,14 +185,16 @@ def ttt_plus_plus_by_hand(model, steps, length=40):
 def test_ttt_plus_plus_online():
     source, batches = prepared("ttt++"), stream(5)
     expected = ttt_plus_plus_by_hand(training_copy(source), [(batch, True) for batch in batches])
-    assert_follows(adapt(source, "ttt++", queue_length=40), batches, expected)
+    assert_follows(adapt(source, "ttt++", lr=0.01, queue_length=40), batches, expected)
 
 
 def test_ttt_plus_plus_warms_up_in_fit_only():
     source = prepared("ttt++", group_norm)
     model = copy.deepcopy(source)
     list(ttt_plus_plus_by_hand(model, [(batch, align) for align in (False, True) for batch in BATCHES]))
-    assert_fitted(adapt(source, "ttt++", queue_length=40, warm_up=True).fit(BATCHES, epochs=4), model, source)
+    assert_fitted(
+        adapt(source, "ttt++", lr=0.01, queue_length=40, warm_up=True).fit(BATCHES, epochs=4), model, source
+    )
     adapter = adapt(source, "ttt++", warm_up=True).fit(BATCHES, epochs=2)
     adapter(PROBE)
     assert adapter.status.updates == 1

@@ -119,11 +119,19 @@ class Statistics(nn.Module):
 
     def drift(self) -> float | None:
         """The mean over channels of ln(1 + the symmetric Kullback-Leibler divergence from the source)."""
-        if not self._layers:
-            return None
-        now, then = self.variance + 1e-5, self.source_variance + 1e-5
-        squared_gap = (self.mean - self.source_mean) ** 2
-        return float((((now + squared_gap) / then + (then + squared_gap) / now) / 2).log().mean())
+        return float(self._divergence(self.mean, self.variance)) if self._layers else None
+
+    def latest_drift(self) -> Tensor:
+        """The same for the last forward pass alone, which stays noted."""
+        noted = dict(self._seen)
+        drift = self._divergence(*self.seen())
+        self._seen = noted
+        return drift
+
+    def _divergence(self, mean: Tensor, variance: Tensor) -> Tensor:
+        now, then = variance + 1e-5, self.source_variance + 1e-5
+        squared_gap = (mean - self.source_mean) ** 2
+        return (((now + squared_gap) / then + (then + squared_gap) / now) / 2).log().mean()
 
 
 class Renormalisation(Statistics):

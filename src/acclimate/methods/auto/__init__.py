@@ -18,7 +18,7 @@ from acclimate.methods.base import StatisticsMethod
 from acclimate.parts.statistics import Statistics
 from acclimate.parts.weights import Weights
 
-#: Several times the drift of clean images.
+#: Above the drift of clean images.
 _CLEAR_DRIFT = 0.05
 
 
@@ -46,15 +46,16 @@ class Auto(StatisticsMethod):
 
     def predict(self, images: Tensor) -> Tensor:
         logits, _ = self._adapted(images)
-        return self.arbiter.blend(images, logits) if self.arbiter else logits
+        return self.arbiter.blend(images, logits, self._latest_drift()) if self.arbiter else logits
 
     def step(self, images: Tensor) -> Tensor:
         with torch.set_grad_enabled(self.learning is not None and bool(self.learning.balance() > 0)):
             adapted, neighbourhood = self._adapted(images)
+        drift = self._latest_drift()
         self.statistics.follow(len(images))
         if self.denoiser:
             self.denoiser.follow()
-        logits = self.arbiter.judge(images, adapted.detach()) if self.arbiter else adapted.detach()
+        logits = self.arbiter.judge(images, adapted.detach(), drift) if self.arbiter else adapted.detach()
         labels = logits.unflatten(0, (len(images), -1)).mean(1).argmax(1)
         if self.order:
             logits, labels = self.order.follow(logits, self._source_share())
@@ -90,5 +91,8 @@ class Auto(StatisticsMethod):
         with self.denoiser.applied() if self.denoiser else nullcontext():
             return self.network(images, neighbourhood or source_statistics), neighbourhood
 
+    def _latest_drift(self) -> Tensor:
+        return self.statistics.latest_drift() if self.memory else self.statistics.images.new_zeros(())
+
     def _source_share(self) -> float:
-        return float(self.arbiter.source_share(self.arbiter.sums)) if self.arbiter else 0.0
+        return float(self.arbiter.source_share) if self.arbiter else 0.0

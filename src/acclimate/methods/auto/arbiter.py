@@ -9,6 +9,8 @@ from acclimate.parts.losses import entropy
 _HALF_LIFE = 64
 #: Below this share the source does not vote, and sees only every `_SAMPLE`th image.
 _NEGLIGIBLE, _SAMPLE = 0.05, 4
+#: A source that disagrees loses its vote between these drifts. Far from its data it can be sure of one class.
+_FAR, _TOO_FAR = 0.07, 0.12
 
 
 class Arbiter(nn.Module):
@@ -22,30 +24,30 @@ class Arbiter(nn.Module):
         self._source = source
         #: Recent sums of the adapted entropy, the source's entropy, their agreement, and the images counted.
         self.sums = nn.Buffer(torch.zeros(4))
+        self.source_share = nn.Buffer(torch.ones(()))
 
-    def judge(self, images: Tensor, adapted: Tensor) -> Tensor:
+    def judge(self, images: Tensor, adapted: Tensor, drift: Tensor) -> Tensor:
         """The blend of the two networks' logits, after which the batch counts as evidence."""
-        logits, sums = self._compare(images, adapted, _SAMPLE if self._source_is_behind() else 1)
-        self.sums.copy_(sums)
-        return logits
-
-    def blend(self, images: Tensor, adapted: Tensor) -> Tensor:
-        """The same, without a trace. Every image is compared, so that their order cannot matter."""
-        return self._compare(images, adapted, 1)[0]
-
-    @staticmethod
-    def source_share(sums: Tensor) -> Tensor:
-        adapted, source, agreement = sums[:3] / sums[3].clamp_min(1e-6)
-        share = (8 * ((adapted + 1e-4) / (source + 1e-4)).log() + 7 * (agreement - 0.75)).sigmoid()
-        return torch.where(sums[3] > 0, share, 1.0)
-
-    def _source_is_behind(self) -> bool:
-        return bool(self.source_share(self.sums) < _NEGLIGIBLE)
-
-    def _compare(self, images: Tensor, adapted: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+        stride = _SAMPLE if self.source_share < _NEGLIGIBLE else 1
         source = self._source(images[::stride])
         sample = adapted.unflatten(0, (len(images), -1))[::stride].flatten(0, 1)
-        agreement = (sample.argmax(1) == source.argmax(1)).float()
-        rows = torch.stack([entropy(sample), entropy(source), agreement, torch.ones_like(agreement)])
-        sums = self.sums * 0.5 ** (len(images) / _HALF_LIFE) + rows.mean(1) * len(images)
-        return adapted.lerp(source, self.source_share(sums)) if len(source) == len(adapted) else adapted, sums
+        self.sums.copy_(self._with_evidence(sample, source, len(images)))
+        self.source_share.copy_(_source_share(self.sums, drift))
+        return adapted.lerp(source, self.source_share) if len(source) == len(adapted) else adapted
+
+    def blend(self, images: Tensor, adapted: Tensor, drift: Tensor) -> Tensor:
+        """The same, without a trace. Every image is compared, so that their order cannot matter."""
+        source = self._source(images)
+        return adapted.lerp(source, _source_share(self._with_evidence(adapted, source, len(images)), drift))
+
+    def _with_evidence(self, adapted: Tensor, source: Tensor, images: int) -> Tensor:
+        agreement = (adapted.argmax(1) == source.argmax(1)).float()
+        rows = torch.stack([entropy(adapted), entropy(source), agreement, torch.ones_like(agreement)])
+        return self.sums * 0.5 ** (images / _HALF_LIFE) + rows.mean(1) * images
+
+
+def _source_share(sums: Tensor, drift: Tensor) -> Tensor:
+    adapted, source, agreement = sums[:3] / sums[3]
+    share = (8 * ((adapted + 1e-4) / (source + 1e-4)).log() + 7 * (agreement - 0.75)).sigmoid()
+    far = ((drift - _FAR) / (_TOO_FAR - _FAR)).clamp(0, 1)
+    return share * (1 - far * (4 * (0.75 - agreement)).clamp(0, 1))
