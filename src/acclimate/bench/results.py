@@ -4,15 +4,14 @@ A cell is named by a digest of everything that affects it, and is written once, 
 a folder, and be killed, without locks.
 """
 
-import json
 import os
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from acclimate.errors import AcclimateError
 from acclimate.files import atomic_path
+from acclimate.records import parse_record
 
 FORMAT_VERSION = 1
 
@@ -110,12 +109,7 @@ class Results:
 
 
 def _read(path: Path, kind: type[Record]) -> Record:
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["version"] <= FORMAT_VERSION:
-            return kind.model_validate(fields)
-    except (ValueError, KeyError, TypeError) as error:
-        raise AcclimateError(f"{path} is damaged; delete it and run the benchmark again.") from error
-    raise AcclimateError(
-        f"{path} has results format {fields['version']}, newer than {FORMAT_VERSION}; upgrade acclimate."
+    damaged = f"{path} is damaged; delete it and run the benchmark again."
+    return parse_record(
+        path.read_bytes(), kind, path=path, format_name="results", newest=FORMAT_VERSION, damaged=damaged
     )

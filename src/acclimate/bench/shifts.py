@@ -14,8 +14,7 @@ from acclimate.data.datasets import ImageSet, load_dataset, load_shift
 from acclimate.data.datasets.corrupted import RELEASES, holds_corruptions
 from acclimate.data.datasets.generated import generate
 from acclimate.data.datasets.imageset import ArrayReader
-from acclimate.data.datasets.loading import resolve
-from acclimate.data.seeding import generator
+from acclimate.data.datasets.loading import limited, resolve
 from acclimate.data.streams import CLEAN, Domain, Episode, Stream, get_stream
 from acclimate.errors import AcclimateError
 from acclimate.models import Preprocessing
@@ -134,8 +133,7 @@ class Shifts:
         return self._limited(self._clean if shift == CLEAN else self._sets[shift], shift)
 
     def _limited(self, images: ImageSet, shift: str) -> ImageSet:
-        drawn = generator(0, f"subset {shift}").permutation(len(images))[: self.experiment.limit]
-        return images.subset(np.sort(drawn))
+        return limited(images, shift, self.experiment.limit, seed=0)
 
     def _resized(self, images: ImageSet) -> ImageSet:
         """Decode, corrupt and resize once for all cells. A large set goes to a temporary file."""

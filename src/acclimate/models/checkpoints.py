@@ -1,6 +1,5 @@
 """The self-describing checkpoint: one safetensors file whose header says how to rebuild the model."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from acclimate.errors import AcclimateError
 from acclimate.files import atomic_path
 from acclimate.models.classifier import Classifier, Preprocessing
+from acclimate.records import parse_record
 
 FORMAT_VERSION = 1
 _KEY = "acclimate.checkpoint"
@@ -59,12 +59,7 @@ def read_description(path: Path) -> Description | None:
         raise AcclimateError(f"{path} is truncated or damaged ({error}); fetch or write it again.") from error
     if header is None:
         return None
-    try:
-        fields = json.loads(header)
-        if fields["version"] <= FORMAT_VERSION:
-            return Description.model_validate(fields)
-    except (ValueError, KeyError, TypeError) as error:
-        raise AcclimateError(f"The header of {path} is damaged; fetch or write it again.") from error
-    raise AcclimateError(
-        f"{path} has checkpoint format {fields['version']}, newer than {FORMAT_VERSION}; upgrade acclimate."
+    damaged = f"The header of {path} is damaged; fetch or write it again."
+    return parse_record(
+        header, Description, path=path, format_name="checkpoint", newest=FORMAT_VERSION, damaged=damaged
     )
