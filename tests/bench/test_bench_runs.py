@@ -255,6 +255,7 @@ def test_reports_keep_users_text_as_text(command, tmp_path):
     assert "<b>" not in page
     assert "http" not in page.replace("http-equiv", "")
     assert page.count('alt="Features of =1+1 &lt;b&gt;') == 1
+    assert page.count('alt="Features of') == 2  # one for each row
     assert r"| =1+1 \<b\>\|\$x\_\$ 50% \\bad \[red\] |" in files["md"].read_text()
     assert r"\textless{}b\textgreater{}\textbar{}\$x\_\$ 50\% \textbackslash{}bad" in files["tex"].read_text()
     first = next(csv.DictReader(files["csv"].read_text().splitlines()))
