@@ -206,7 +206,7 @@ def disagreeing(model):
     return model
 
 
-CAT3 = {"optimizer": "sgd", "lr": 0.01, "alignment_weight": 0.5}
+CAT3 = {"optimizer": "sgd", "lr": 0.01, "alignment_weight": 0.5, "taper": 1}
 
 
 def cat3_by_hand(
@@ -217,12 +217,18 @@ def cat3_by_hand(
     second_classifier=True,
     covariance=True,
     small_classes="weighted",
+    taper=1,
+    passes=1,
 ):
-    optimizer, queue = sgd([*encoder(model).parameters(), *model.projection.parameters()], 0.01), []
+    trained = [*encoder(model).parameters(), *model.projection.parameters()]
+    optimizer, queue = sgd([{"params": parameter} for parameter in trained], 0.01), []
     stored = [stored_moments(model.class_summary, label) for label in range(CLASSES)]
     mean_scale = sum(sigma.trace() for _, sigma in stored) / CLASSES
     covariance_scale = sum(sigma.trace() ** 2 + sigma.square().sum() for _, sigma in stored) / CLASSES
-    for batch in batches:
+    for step, batch in enumerate(batches * passes):
+        for depth, group in enumerate(optimizer.param_groups):
+            decay = 1 - step // len(batches) / passes
+            group["lr"] = 0.01 * decay * taper ** (1 - 2 * depth / (len(trained) - 1))
         logits, z = model(batch), encoder(model)(batch)
         first, second = model.backbone.fc(z).argmax(1), model.second(z).argmax(1)
         labels = torch.where(first == second, first, -1) if second_classifier else first
@@ -253,6 +259,7 @@ def cat3_by_hand(
         {"alignment_weight": 0},
         {"second_classifier": False},
         {"covariance": False},
+        {"taper": 3},
     ],
     ids=str,
 )
@@ -266,10 +273,10 @@ def test_cat3_online_and_its_ablations(options):
     assert (expected[-1] - other[-1]).abs().max() > 2e-3
 
 
-def test_cat3_caps_its_queue_at_the_data_size():
+def test_cat3_caps_its_queue_at_the_data_size_and_slows_down_over_the_passes():
     source = disagreeing(prepared("cat3", group_norm))
     model = copy.deepcopy(source)
-    list(cat3_by_hand(model, BATCHES * 3, 48))
+    list(cat3_by_hand(model, BATCHES, 48, passes=3))
     assert_fitted(adapt(source, "cat3", **CAT3).fit(BATCHES, epochs=3), model, source)
 
 

@@ -22,8 +22,11 @@ class Cat3(EncoderMethod):
     name = "cat3"
 
     optimizer: Optimizer = "adam"
-    #: By default 3e-4, and 1e-5 above 64 pixels.
+    #: By default 5e-4, and 1e-5 above 64 pixels. It falls by equal steps over the passes of `fit`.
     lr: NonNegativeFloat | None = None
+    #: The first layer learns this many times faster and the last as many times slower: a shift is best undone
+    #: early, and the frozen classifiers need the late layers as they are. At 1 all learn alike, as published.
+    taper: PositiveFloat = 16.0
     #: η. At 0 only the contrastive loss is left.
     alignment_weight: NonNegativeFloat = 3.0
     #: Without it, the first classifier labels every sample.
@@ -41,7 +44,7 @@ class Cat3(EncoderMethod):
     def setup(self, network: Network) -> None:
         super().setup(network)
         projection = [name for name in network.parameter_names() if name.startswith("projection.")]
-        self.learner = Learner(network, encoder_names(network) + projection, self.optimizer)
+        self.learner = Learner(network, encoder_names(network) + projection, self.optimizer, taper=self.taper)
         earlier_batches = self.queue_batches - 1 if self.alignment_weight else 0
         self.queue = FeatureQueue(earlier_batches * PAPER_BATCH, network.profile.features)
         #: The share of recent images on which the two classifiers agree.
@@ -52,12 +55,13 @@ class Cat3(EncoderMethod):
         summary = network.source_part("class_summary")
         assert isinstance(summary, Summary)
         self._alignment = Alignment(summary)
-        self._rate = (3e-4 if network.profile.small_images else 1e-5) if self.lr is None else self.lr
+        self._rate = (5e-4 if network.profile.small_images else 1e-5) if self.lr is None else self.lr
 
     def step(self, images: Tensor) -> Tensor:
-        return self._learn(images, self.queue_batches * len(images))
+        return self._learn(images, self.queue_batches * len(images), self._rate)
 
     def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
+        super().begin_pass(batches, index, passes)
         self.images_in_last_pass.copy_(self.images_in_pass * (index > 0))
         self.images_in_pass.zero_()
 
@@ -65,12 +69,15 @@ class Cat3(EncoderMethod):
         """A queue longer than the data would hold images twice, once with stale features."""
         self.images_in_pass.add_(len(images))
         data_size = int(self.images_in_pass.maximum(self.images_in_last_pass))
-        self._learn(images, min(self.queue_batches * len(images), data_size))
+        index, passes = self.passes.tolist()
+        self._learn(
+            images, min(self.queue_batches * len(images), data_size), self._rate * (1 - index / passes)
+        )
 
     def report(self) -> dict[str, Any]:
         return super().report() | {"agreement": float(self.agreement)}
 
-    def _learn(self, images: Tensor, queue_length: int) -> Tensor:
+    def _learn(self, images: Tensor, queue_length: int, rate: float) -> Tensor:
         # The two losses have separate graphs, so only one is in memory at a time.
         projection = self.network.module.get_submodule("projection")
         gradient = self.learner.gradient(self.contrastive_loss(images, projection, self.temperature))
@@ -82,7 +89,7 @@ class Cat3(EncoderMethod):
             gradient += self.alignment_weight * self.learner.gradient(
                 self._misalignment(*pooled) / len(images)
             )
-        self.learner.apply_gradient(gradient, self._rate)
+        self.learner.apply_gradient(gradient, rate)
         return logits
 
     def _pseudo_labels(self, features: Tensor) -> Tensor:

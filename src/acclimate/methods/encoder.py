@@ -1,5 +1,7 @@
 """What the methods that train the whole encoder share."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -47,6 +49,9 @@ class EncoderMethod(StatisticsMethod):
         super().setup(network)
         #: The current pass of `fit`, and their number; (0, 1) when online.
         self.passes = nn.Buffer(torch.tensor([0, 1], device="cpu"))
+
+    def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
+        self.passes.copy_(torch.tensor([index, passes]))
 
     def predict(self, images: Tensor) -> Tensor:
         return self.network(images, self.statistics.stored)

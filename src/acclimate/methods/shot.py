@@ -40,7 +40,8 @@ class Shot(EncoderMethod):
         self.learner = Learner(
             network, names, "sgd" if small else "nesterov", weight_decay=0 if small else 1e-3
         )
-        self._boost = 1 + 9.0 * self.learner.mask(new_layers) if has_bottleneck else None
+        if has_bottleneck:
+            self.learner.step_scales = 1 + 9.0 * self.learner.mask(new_layers)
         self.labeller = Weights(network.twin(), names)
         self.labeller_statistics = Statistics(network)
         self.centroids = nn.Buffer(torch.zeros(profile.classes, profile.features + 1))
@@ -48,7 +49,7 @@ class Shot(EncoderMethod):
 
     @torch.no_grad()
     def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
-        self.passes.copy_(torch.tensor([index, passes]))
+        super().begin_pass(batches, index, passes)
         if not self.pseudo_label_weight:
             return
         self.labeller.values.copy_(self.learner.values)
@@ -71,11 +72,7 @@ class Shot(EncoderMethod):
             )
         index, passes = self.passes.tolist()
         decay = 1.0 if self.network.profile.small_images else (1 + 10 * index / passes) ** -0.75
-        values = self.learner.values
-        before = None if self._boost is None else values.clone()
         self.learner.minimise(loss, self.lr * decay)
-        if before is not None and self._boost is not None:
-            values.copy_(before.lerp_(values, self._boost))
         return logits
 
     def _describe(self, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,5 @@
 """TTT++. Liu et al., "TTT++: When Does Self-Supervised Test-Time Training Fail or Thrive?", 2021."""
 
-from collections.abc import Iterable
-
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -61,9 +59,6 @@ class TttPlusPlus(EncoderMethod):
         self.of_features = _QueuedAlignment(network.source_part("feature_summary"), int(length))
         self.of_projections = _QueuedAlignment(network.source_part("projection_summary"), int(length))
         self._frozen = {"projection": network.source_part("projection")}  # in a dict, as it is not state
-
-    def begin_pass(self, batches: Iterable[Tensor], index: int, passes: int) -> None:
-        self.passes.copy_(torch.tensor([index, passes]))
 
     def step(self, images: Tensor) -> Tensor:
         return self._learn(images, align=True)

@@ -33,9 +33,17 @@ class Learner(Weights):
         *,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
+        taper: float = 1.0,
     ) -> None:
+        """With a `taper`, steps fall with depth, from that many times the rate to as many times less."""
         super().__init__(network, names)
         self.optimizer, self.momentum, self.weight_decay = optimizer, momentum, weight_decay
+        #: What each value's step is multiplied by, if not by 1.
+        self.step_scales: Tensor | None = None
+        if taper != 1:
+            powers = torch.linspace(1, -1, len(names), device="cpu").tolist()
+            pairs = zip(self.tensors, powers, strict=True)
+            self.step_scales = self.flatten([torch.full_like(t, taper**power) for t, power in pairs])
         for parameter in self.tensors:
             parameter.requires_grad_()
         self.register_buffer("updates", self.values.new_zeros((), dtype=torch.int64))
@@ -64,6 +72,7 @@ class Learner(Weights):
     def apply_gradient(self, gradient: Tensor, lr: float, kept: Tensor | None = None) -> None:
         # Momentum moves even on a zero gradient; the fused kernels can skip a step without a sync.
         skip = None if kept is None else (~kept.any()).float()
+        before = None if self.step_scales is None else self.values.clone()
         if self.optimizer == "adam":
             adam(
                 [self.values], [gradient], [self.velocity], [self.squares], [], [self.steps],
@@ -76,4 +85,6 @@ class Learner(Weights):
                 fused=True, found_inf=skip, weight_decay=self.weight_decay, momentum=self.momentum, lr=lr,
                 dampening=0.0, nesterov=self.optimizer == "nesterov", maximize=False,
             )  # fmt: skip
+        if before is not None and self.step_scales is not None:
+            torch.lerp(before, self.values, self.step_scales, out=self.values)
         self.updates += 1 if kept is None else kept.any()
