@@ -8,7 +8,7 @@ import torchvision
 from torch import nn
 
 import acclimate
-from acclimate.methods.auto.order import CLEAN_INFLUENCE, MOST_INFLUENCE, Order
+from acclimate.methods.auto.order import MOST_INFLUENCE, Order
 
 
 @pytest.fixture(scope="module")
@@ -83,16 +83,45 @@ def test_uses_order_only_when_allowed_and_says_so(resnet, clean):
 
 
 @pytest.mark.parametrize("classes", [2, 10, 1000])
-@pytest.mark.parametrize(("source_share", "bound"), [(1.0, CLEAN_INFLUENCE), (0.0, MOST_INFLUENCE)])
-def test_order_moves_the_odds_by_a_bounded_factor(classes, source_share, bound):
+@pytest.mark.parametrize("source_share", [1.0, 0.0])
+def test_order_moves_the_odds_by_a_bounded_factor(classes, source_share):
     labels = (torch.arange(400) // 50) % classes
     labels[225] = 1 - labels[225] % 2
     logits = 12 * nn.functional.one_hot(labels, classes).float()
     order = Order(classes)
-    result = torch.cat([order.follow(batch, source_share)[0] for batch in logits.split(64)])
+    result = torch.cat([order.follow(batch, torch.tensor(source_share))[0] for batch in logits.split(64)])
     change = result - logits
-    assert 2 < float((change.amax(1) - change.amin(1)).max()) <= np.log(bound) + 1e-3
+    assert 2 < float((change.amax(1) - change.amin(1)).max()) <= np.log(MOST_INFLUENCE) + 1e-3
     assert torch.equal(result.argmax(1), labels)
+
+
+@pytest.mark.parametrize(("interrupted", "kept"), [(False, False), (True, True)])
+def test_order_defers_to_a_lone_image_where_runs_are_often_interrupted(interrupted, kept):
+    labels = (torch.arange(640) // 80) % 10
+    if interrupted:
+        labels[10::15] = (labels[10::15] + 5) % 10
+    labels[600] = 3
+    leads = 6 + 8 * torch.rand(640, 1, generator=torch.Generator().manual_seed(0))
+    leads[600] = 4.5
+    logits, order = leads * nn.functional.one_hot(labels, 10), Order(10)
+    result = torch.cat([order.follow(batch, torch.ones(()))[0] for batch in logits.split(64)])
+    assert bool(result[600].argmax() == 3) == kept
+
+
+@pytest.mark.parametrize("label", [3, 4])
+def test_a_clean_stream_of_one_class_is_left_to_the_source(resnet, read, label):
+    images, labels = read("cifar10/test.npz", 2000)
+    stream = images[labels == label], labels[labels == label]
+    assert error(auto(resnet), *stream) <= error(resnet.net, *stream) + 4
+
+
+def test_reports_drift_without_batch_norm(data_dir, clean, noisy):
+    net = acclimate.load_model("cifar-resnet26-gn", data_dir / "models/cifar10-resnet26-gn.safetensors").net
+    model = acclimate.adapt(net, precision="fp32", learn=False, arbitrate=False)
+    tiny.run(model, clean[0].split(64) * 2)
+    steady = model.status.drift
+    tiny.run(model, noisy[0][:128].split(64))
+    assert steady < 0.01 and model.status.drift > 0.1
 
 
 def test_serves_a_model_with_no_normalisation():

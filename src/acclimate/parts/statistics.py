@@ -36,6 +36,12 @@ def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.batch_norm_update_stats(x.detach(), unused, unused.clone(), 0.0)
 
 
+def divergence(mean: Tensor, variance: Tensor, other_mean: Tensor, other_variance: Tensor) -> Tensor:
+    """The mean over channels of ln(1 + the symmetric Kullback-Leibler divergence of two Gaussians)."""
+    one, other, squared_gap = variance + 1e-5, other_variance + 1e-5, (mean - other_mean) ** 2
+    return (((one + squared_gap) / other + (other + squared_gap) / one) / 2).log().mean()
+
+
 class Statistics(nn.Module):
     """A mean and a variance for every BatchNorm channel, starting from the source's."""
 
@@ -118,20 +124,19 @@ class Statistics(nn.Module):
         self.mean.lerp_(mean, share)
 
     def drift(self) -> float | None:
-        """The mean over channels of ln(1 + the symmetric Kullback-Leibler divergence from the source)."""
-        return float(self._divergence(self.mean, self.variance)) if self._layers else None
+        """How far the recent stream is from the source, over all channels."""
+        if not self._layers:
+            return None
+        return float(divergence(self.mean, self.variance, self.source_mean, self.source_variance))
 
-    def latest_drift(self) -> Tensor:
-        """The same for the last forward pass alone, which stays noted."""
-        noted = dict(self._seen)
-        drift = self._divergence(*self.seen())
-        self._seen = noted
-        return drift
-
-    def _divergence(self, mean: Tensor, variance: Tensor) -> Tensor:
-        now, then = variance + 1e-5, self.source_variance + 1e-5
-        squared_gap = (mean - self.source_mean) ** 2
-        return (((now + squared_gap) / then + (then + squared_gap) / now) / 2).log().mean()
+    def first_layer_drift(self) -> Tensor:
+        """The same for the last forward pass, in the layer that a shift moves most and a class least."""
+        if not self._seen:
+            return self.images.new_zeros(())
+        start = min(self._seen)
+        mean, variance, _ = self._seen[start]
+        span = slice(start, start + len(mean))
+        return divergence(mean, variance.clamp_min(0), self.source_mean[span], self.source_variance[span])
 
 
 class Renormalisation(Statistics):

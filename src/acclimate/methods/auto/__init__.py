@@ -11,6 +11,7 @@ from acclimate.engine.network import Network
 from acclimate.engine.norms import source_statistics
 from acclimate.methods.auto.arbiter import Arbiter
 from acclimate.methods.auto.denoising import Denoiser, find_stem
+from acclimate.methods.auto.drift import InputDrift
 from acclimate.methods.auto.learning import Learning
 from acclimate.methods.auto.neighbours import Neighbourhood, Neighbours
 from acclimate.methods.auto.order import Order
@@ -40,25 +41,33 @@ class Auto(StatisticsMethod):
         profile, stem = network.profile, find_stem(network)
         self.denoiser = Denoiser(network, stem) if self.denoise and stem is not None else None
         self.memory = Neighbours(network) if self.neighbours and network.batch_norms else None
+        self.input_drift = None if self.memory else InputDrift()
         self.learning = Learning(network, self.lr) if self.learn and network.affine_names() else None
         self.arbiter = Arbiter(network.twin()) if self.arbitrate else None
         self.order = Order(profile.classes) if self.use_order and not profile.dense else None
 
     def predict(self, images: Tensor) -> Tensor:
         logits, _ = self._adapted(images)
-        return self.arbiter.blend(images, logits, self._latest_drift()) if self.arbiter else logits
+        return (
+            self.arbiter.blend(images, logits, self.statistics.first_layer_drift())
+            if self.arbiter
+            else logits
+        )
 
     def step(self, images: Tensor) -> Tensor:
         with torch.set_grad_enabled(self.learning is not None and bool(self.learning.balance() > 0)):
             adapted, neighbourhood = self._adapted(images)
-        drift = self._latest_drift()
+        drift = self.statistics.first_layer_drift()
         self.statistics.follow(len(images))
+        if self.input_drift:
+            self.input_drift.follow(images)
         if self.denoiser:
             self.denoiser.follow()
         logits = self.arbiter.judge(images, adapted.detach(), drift) if self.arbiter else adapted.detach()
         labels = logits.unflatten(0, (len(images), -1)).mean(1).argmax(1)
         if self.order:
-            logits, labels = self.order.follow(logits, self._source_share())
+            source_share = self.arbiter.source_share if self.arbiter else logits.new_zeros(())
+            logits, labels = self.order.follow(logits, source_share)
         if self.learning:
             self.learning.learn(adapted, logits, len(images))
         if self.memory and neighbourhood:
@@ -77,10 +86,10 @@ class Auto(StatisticsMethod):
         return network, self.statistics
 
     def report(self) -> dict[str, Any]:
-        drift, source_share = self.statistics.drift() if self.memory else None, self._source_share()
+        drift, source_share = self.statistics.drift(), self._source_share()
         fallen_back = source_share > 0.5 and drift is not None and drift > _CLEAR_DRIFT
         return {
-            "drift": drift,
+            "drift": self.input_drift.value() if self.input_drift else drift,
             "adapted_share": 1 - source_share,
             "order_in_use": self.order is not None and bool(self.order.stickiness > 0),
             "alarms": ("fallen back to the source model",) if fallen_back else (),
@@ -90,9 +99,6 @@ class Auto(StatisticsMethod):
         neighbourhood = self.memory.around(images, self.statistics) if self.memory else None
         with self.denoiser.applied() if self.denoiser else nullcontext():
             return self.network(images, neighbourhood or source_statistics), neighbourhood
-
-    def _latest_drift(self) -> Tensor:
-        return self.statistics.latest_drift() if self.memory else self.statistics.images.new_zeros(())
 
     def _source_share(self) -> float:
         return float(self.arbiter.source_share) if self.arbiter else 0.0

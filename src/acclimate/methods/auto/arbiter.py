@@ -9,8 +9,9 @@ from acclimate.parts.losses import entropy
 _HALF_LIFE = 64
 #: Below this share the source does not vote, and sees only every `_SAMPLE`th image.
 _NEGLIGIBLE, _SAMPLE = 0.05, 4
-#: A source that disagrees loses its vote between these drifts. Far from its data it can be sure of one class.
-_FAR, _TOO_FAR = 0.07, 0.12
+#: A source that disagrees loses its vote between these drifts of the first layer. Far from its data it can be
+#: sure of one class.
+_FAR, _TOO_FAR = 0.2, 0.5
 
 
 class Arbiter(nn.Module):
@@ -48,6 +49,8 @@ class Arbiter(nn.Module):
 
 def _source_share(sums: Tensor, drift: Tensor) -> Tensor:
     adapted, source, agreement = sums[:3] / sums[3]
-    share = (8 * ((adapted + 1e-4) / (source + 1e-4)).log() + 7 * (agreement - 0.75)).sigmoid()
+    doubt = ((adapted + 1e-4) / (source + 1e-4)).log()
+    # Far more doubt than the source's is the mark of statistics taken over a single class.
+    share = (4 * doubt + 14 * (doubt - 0.6).relu() + 14 * (agreement - 0.8)).sigmoid()
     far = ((drift - _FAR) / (_TOO_FAR - _FAR)).clamp(0, 1)
     return share * (1 - far * (4 * (0.75 - agreement)).clamp(0, 1))

@@ -48,6 +48,7 @@ class Denoiser(nn.Module):
         self._bands = torch.kron(colours, torch.kron(rows, columns))
         self._filters = self._bands.view(-1, *weight.shape[1:])
         self._latest: Tensor | None = None
+        self.layout = torch.channels_last if network.profile.channels_last else torch.contiguous_format
         self.recent_gains = nn.Buffer(torch.ones(len(self._bands)))
         self.images = nn.Buffer(torch.zeros(()))
 
@@ -106,5 +107,10 @@ class _FilteredConvolution(TorchFunctionMode):
         images, weight, bias, *geometry, _ = args
         with torch.autocast(images.device.type, enabled=False):
             kernels = self._denoiser.filtered(weight, self._denoiser.gains(images.detach().float()))
-        pairs = zip(images.split(1), kernels.split(len(weight)), strict=True)
-        return torch.cat([func(image, kernel, bias, *geometry) for image, kernel in pairs])
+        # Each image is a group of one wide convolution.
+        count = len(images)
+        biases = None if bias is None else bias.repeat(count)
+        maps = func(images.flatten(0, 1)[None], kernels, biases, *geometry, count)[0].unflatten(
+            0, (count, -1)
+        )
+        return maps.contiguous(memory_format=self._denoiser.layout)

@@ -22,7 +22,7 @@ class Learning(nn.Module):
         super().__init__()
         small = network.profile.small_images
         self.learner = Learner(network, network.affine_names(), "adam" if small else "nesterov")
-        self._rate = 3 * standard_rate(network, self.learner.optimizer, 64) if lr is None else lr
+        self._rate = 2 * standard_rate(network, self.learner.optimizer, 64) if lr is None else lr
         self.gradient = nn.Buffer(torch.zeros_like(self.learner.values))
         #: The weight behind `gradient`, and the images.
         self.pending = nn.Buffer(torch.zeros(2))

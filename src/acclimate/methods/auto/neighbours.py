@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from acclimate.engine.network import Network
 from acclimate.engine.norms import BatchNorm, source_statistics
 from acclimate.methods.auto import signature
-from acclimate.parts.image_moments import ImageMoments
-from acclimate.parts.statistics import Statistics, per_channel
+from acclimate.parts.per_image import image_moments, scale_and_shift
+from acclimate.parts.statistics import Statistics
 
 MOST_IMAGES = 1024
 MOST_BYTES = 40e6
@@ -21,6 +21,9 @@ WEIGHT_HALF_LIFE = 128
 SOURCE_IMAGES = 2.0
 #: and for this much more in the last layer when one class has all the weight. Deep layers describe the class.
 CLASS_CAUTION = 100.0
+#: Images of a new kind are taken to be this unbalanced until their classes are known. A batch of one class,
+#: normalised by itself, is spread over all classes and would look balanced ever after.
+FIRST_IMBALANCE = 0.2
 #: The reach of a neighbourhood when recent images are of many kinds, and when they are of one.
 NARROW, WIDE = 1.4, 2.5
 _LATEST = 64
@@ -49,19 +52,17 @@ class Neighbourhood:
         if len(x) > count:  # tokens or windows, folded into the batch
             return self(layer, x.unflatten(0, (count, -1)).movedim(1, 2)).movedim(2, 1).flatten(0, 1)
         with torch.autocast(x.device.type, enabled=False):
-            own = ImageMoments.apply(x)
-            self.own_moments[layer] = own.detach()
+            own = self.own_moments[layer] = image_moments(x)
             mixed = (self.batch_weights @ own.flatten(1)).view_as(own) + self.remembered[:, :, layer.span]
             mean, squares = mixed.unbind(1)
             module, trust = layer.module, self.trust[layer]
             log_variance = ((squares - mean**2).clamp_min(0) + layer.eps).log()
             log_variance = (module.running_var + layer.eps).log().lerp(log_variance, trust)
             mean = module.running_mean.lerp(mean, trust)
-            with torch.no_grad():
-                self.statistics.note(layer, x, mean.mean(0), log_variance.mean(0).exp() - layer.eps)
+            self.statistics.note(layer, x, mean.mean(0), log_variance.mean(0).exp() - layer.eps)
             scale = module.weight * (log_variance * -0.5).exp()
             shift = module.bias - mean * scale
-            return torch.addcmul(per_channel(shift, x).to(x.dtype), x, per_channel(scale, x).to(x.dtype))
+            return scale_and_shift(x, scale, shift)
 
 
 class Neighbours(nn.Module):
@@ -71,7 +72,9 @@ class Neighbours(nn.Module):
         super().__init__()
         self._layers, self._classes = network.batch_norms, network.profile.classes
         self._class_half_life = CLASS_HALF_LIFE * max(1, 10 / self._classes)
-        self._caution = CLASS_CAUTION * torch.linspace(0, 1, len(self._layers)) ** 2
+        # A segmented scene holds many classes, though the background is the likeliest in all.
+        caution = 0.0 if network.profile.dense else CLASS_CAUTION
+        self._caution = caution * torch.linspace(0, 1, len(self._layers)) ** 2
         channels = self._layers[-1].span.stop
         size = max(16, min(MOST_IMAGES, int(MOST_BYTES / (8 * channels))))
         self.moments = nn.Buffer(torch.zeros(size, 2, channels))
@@ -98,7 +101,9 @@ class Neighbours(nn.Module):
         total = memory.sum(1, keepdim=True) + batch.sum(1, keepdim=True)
         memory, batch = memory / total, batch / total
 
-        trust = 1 / (1 + SOURCE_IMAGES / total + self._imbalance(memory, latest) * self._caution)
+        unfamiliar = 0.5 ** to_memory.sum(1, keepdim=True).div(4).clamp(max=20)
+        imbalance = self._imbalance(memory, latest).maximum(FIRST_IMBALANCE * unfamiliar)
+        trust = 1 / (1 + SOURCE_IMAGES / total + imbalance * self._caution)
         remembered = (memory @ self.moments.flatten(1)).unflatten(1, (2, -1))
         by_layer = dict(zip(self._layers, trust.T[..., None], strict=True))
         return Neighbourhood(signatures, to_memory, to_batch, batch, remembered, by_layer, statistics)
