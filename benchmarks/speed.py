@@ -1,115 +1,128 @@
-"""Throughput beside a plain float32 PyTorch TENT, in one run. Use a quiet machine.
+"""Throughput and peak memory beside plain float32 PyTorch, in one run. Use a quiet machine.
 
-    python benchmarks/speed.py                       # tent and auto on all four networks
-    python benchmarks/speed.py --networks cifar --methods all
+    ACCLIMATE_DATA=DATA python benchmarks/speed.py
 
-What a method does, and so costs, depends on its predictions. So the networks are trained ones and the images
-real, with Gaussian noise: those under $ACCLIMATE_DATA, and timm's weights from the hub. Contenders take turns
-on the same batches, and each ratio is the median over the rounds.
+It times tent and auto on four networks, and every method on the CIFAR one. Contenders take turns on the same
+batches, and each ratio is the median over the rounds. The baselines have a process of their own, since
+acclimate changes how its process allocates memory.
 """
 
 import argparse
-import copy
+import functools
 import itertools
-import os
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from plain import BASELINES
+from torch import Tensor
+from workloads import NETWORKS, Workload
 
 import acclimate
-from acclimate.data.datasets import load_dataset
+from acclimate.bench.machine import Meter, environment
 from acclimate.engine.hardware import has_native_bfloat16
 from acclimate.errors import AcclimateError
 
-Step = Callable[[Tensor], Tensor]
-
-#: The model, its weights, its images and the batch size. Paths are under $ACCLIMATE_DATA.
-NETWORKS = {
-    "cifar": ("cifar-resnet20", "models/cifar10-resnet20.safetensors", "cifar10/test.npz", 128),
-    "resnet50": ("timm/resnet50.tv_in1k", None, "photos", 16),
-    "vit": ("timm/vit_base_patch16_224.augreg2_in21k_ft_in1k", None, "photos", 8),
-    "resnet18": ("timm/resnet18.a1_in1k", None, "photos", 1),
-}
+BATCHES = {"cifar": 128, "resnet50": 16, "vit": 8, "resnet18": 1}
+#: These do most of their work once in this many images, so a round must span as many.
+PERIODS = {"rotta": 64, "auto": 48}
 
 
-def network_and_batches(key: str, device: torch.device) -> tuple[nn.Module, list[Tensor]]:
-    data = Path(os.environ["ACCLIMATE_DATA"])
-    name, weights, dataset, batch = NETWORKS[key]
-    model = acclimate.load_model(name, weights and data / weights)
-    images = load_dataset(str(data / dataset))
-    chosen = np.random.default_rng(0).permutation(len(images))[: max(8 * batch, 128)]
-    noisy = acclimate.corrupt(images.read(chosen, model.preprocessing.resize), "gaussian_noise", severity=2)
-    return model.net.to(device), list(
-        model.preprocessing.normalise(noisy).contiguous().to(device).split(batch)
-    )
+@dataclass(frozen=True)
+class Contender:
+    workload: Workload
+    method: str
+    #: For `adapt`. None stands for the plain baseline.
+    options: tuple[tuple[str, object], ...] | None
 
 
-def plain_tent(net: nn.Module) -> Step:
-    """TENT as one would write it from the paper: float32, the default layout, a stock optimiser."""
-    net = copy.deepcopy(net).train().requires_grad_(False)
-    for layer in net.modules():
-        if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm):
-            layer.requires_grad_()
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.track_running_stats, layer.running_mean, layer.running_var = False, None, None
-    optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], 2.5e-4, momentum=0.9)
-
-    def step(images: Tensor) -> Tensor:
-        logits = net(images)
-        (-(logits.softmax(1) * logits.log_softmax(1)).sum(1)).mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return logits
-
-    return step
+@functools.lru_cache(1)
+def _loaded(workload: Workload) -> Workload:
+    """Each message brings a copy of the workload, and this is the one that holds the model."""
+    return workload
 
 
-def seconds_per_call(step: Step, batches: Iterator[Tensor], least: float = 0.7) -> float:
-    start, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() - start < least:
-        step(next(batches)).sum().item()  # waits for a GPU
-        calls += 1
-    return (time.perf_counter() - start) / calls
+@functools.lru_cache(2)
+def _started(contender: Contender) -> tuple[Callable[[Tensor], Tensor], Iterator[Tensor]]:
+    workload, method = _loaded(contender.workload), contender.method
+    if contender.options is None:
+        return BASELINES[method](workload.classifier), itertools.cycle(workload.batches)
+    return workload.adapter(method, **dict(contender.options)), itertools.cycle(workload.batches)
+
+
+def warm_up(contender: Contender) -> float:
+    """Megabytes that the first step adds to the process or the GPU."""
+    step, batches = _started(contender)
+    meter = Meter(torch.device(contender.workload.device))
+    step(next(batches)).sum().item()
+    return meter.cost(1).peak_megabytes or float("nan")
+
+
+def images_per_second(contender: Contender, least_seconds: float = 0.7) -> float:
+    (step, batches), batch = _started(contender), contender.workload.batch
+    calls = -(-PERIODS.get(contender.method, 1) // batch)
+    start, images = time.perf_counter(), 0
+    while time.perf_counter() - start < least_seconds:
+        for _ in range(calls):
+            step(next(batches)).sum().item()  # waits for a GPU
+        images += calls * batch
+    return images / (time.perf_counter() - start)
+
+
+class Race:
+    """Prints a table, a row at a time."""
+
+    def __init__(self, device: str, rounds: int) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._ours, self._plain = (ProcessPoolExecutor(1, spawn) for _ in range(2))
+        self._rounds = rounds
+        machine = environment(torch.device(device))
+        print(
+            f"{machine['hardware']}, {machine['threads']} threads, PyTorch {torch.__version__}, "
+            f"native bfloat16: {has_native_bfloat16(torch.device(device))}\n\n"
+            "| Network | Batch | Method | Images/s | Over plain TENT | Over its own plain version "
+            "| Memory (MB) | Plain memory (MB) |\n| --- | ---: | --- |" + " ---: |" * 5
+        )
+
+    def run(self, workload: Workload, method: str, **options: object) -> None:
+        ours = Contender(workload, method, tuple(options.items()))
+        tent, own = (Contender(workload, name, None) for name in ("tent", method))
+        pools = {ours: self._ours, tent: self._plain} | ({own: self._plain} if method in BASELINES else {})
+        row = [workload.network, workload.batch, method + " with graphs" * bool(options.get("cuda_graphs"))]
+        try:
+            memory = {each: pool.submit(warm_up, each).result() for each, pool in pools.items()}
+        except AcclimateError as refusal:
+            row += [refusal, "", "", "", ""]
+        else:
+            rounds = [
+                {each: pool.submit(images_per_second, each).result() for each, pool in pools.items()}
+                for _ in range(self._rounds)
+            ]
+            row.append(f"{statistics.median(rates[ours] for rates in rounds):.1f}" if rounds else "")
+            for other in (tent, own):
+                ratios = [rates[ours] / rates[other] for rates in rounds if other in rates]
+                row.append(f"{statistics.median(ratios):.2f}×" if ratios else "")
+            row += [f"{memory[each]:.0f}" if each in memory else "" for each in (ours, own)]
+        print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--methods", nargs="+", default=["tent", "auto"])
+    parser.add_argument("--methods", nargs="+", choices=acclimate.list_methods(), help="for every network")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5, help="0 measures only memory")
     args = parser.parse_args()
-    methods = acclimate.list_methods() if args.methods == ["all"] else args.methods
-    device = torch.device(args.device)
-    print(
-        f"PyTorch {torch.__version__} on {device}, {torch.get_num_threads()} threads, "
-        f"precision {args.precision}, native bfloat16: {has_native_bfloat16(device)}\n"
-    )
-    print("| Network | Batch | Method | Images/s | Over plain TENT |\n| --- | --- | --- | --- | --- |")
-    for key in args.networks:
-        title, *_, batch = NETWORKS[key]
-        net, batches = network_and_batches(key, device)
-        steps = {"plain TENT": plain_tent(net)}
-        for method in methods:
-            try:
-                steps[method] = acclimate.adapt(net, method, precision=args.precision)
-            except AcclimateError as refusal:
-                print(f"| {title} | {batch} | {method} | n/a | {refusal} |")
-        feeds = {name: itertools.cycle(batches) for name in steps}
-        _warm_up, *rounds = (
-            {name: seconds_per_call(step, feeds[name]) for name, step in steps.items()}
-            for _ in range(1 + args.rounds)
-        )
-        for name in steps:
-            rate = batch / statistics.median(times[name] for times in rounds)
-            ratio = statistics.median(times["plain TENT"] / times[name] for times in rounds)
-            print(f"| {title} | {batch} | {name} | {rate:.1f} | {ratio:.2f}× |", flush=True)
+    race = Race(args.device, args.rounds)
+    for network in args.networks:
+        usual = acclimate.list_methods() if network == "cifar" else ["tent", "auto"]
+        for method in args.methods or usual:
+            race.run(Workload(network, BATCHES[network], args.device), method, precision=args.precision)
 
 
 if __name__ == "__main__":
