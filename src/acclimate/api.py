@@ -22,6 +22,7 @@ def adapt(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     learn_every: int = 1,
+    cuda_graphs: bool = False,
     **options: Any,
 ) -> Adapter:
     """Wrap a private copy of `net` so that it adapts to the images it is called on.
@@ -35,6 +36,7 @@ def adapt(
         mean: The channel means that the inputs were normalised with, for colour augmentation.
         std: Their deviations. timm models bring both; otherwise each batch's range stands in.
         learn_every: Learn on one batch in this many, and only predict on the others.
+        cuda_graphs: Replay each step as a CUDA graph, for a static method. This has never run on a GPU.
         **options: The method's own options.
     """
     return Adapter(
@@ -46,4 +48,5 @@ def adapt(
         mean=mean,
         std=std,
         learn_every=learn_every,
+        cuda_graphs=cuda_graphs,
     )

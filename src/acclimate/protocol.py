@@ -38,6 +38,8 @@ class Method(_OptionsAsFields, nn.Module):
     dense: ClassVar[bool] = False
     #: Runs the network as given, with no change of layout or, unless asked, of precision.
     exact: ClassVar[bool] = False
+    #: `step` runs the same kernels for any batch of one shape, and draws nothing: a CUDA graph can hold it.
+    static: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)

@@ -65,7 +65,7 @@ def rewrite(file, tensors=lambda t: t, header=lambda h: h):
         (lambda f: f.write_bytes(b""), "cut short"),
         (lambda f: torch.save({}, f), "not a state file"),
         (lambda f: safetensors.torch.save_file(model_for().state_dict(), f), "not a state file"),
-        (lambda f: rewrite(f, header=lambda h: h | {"version": 2}), "newer format"),
+        (lambda f: rewrite(f, header=lambda h: h | {"version": 2}), "format 2, newer than 1"),
         (lambda f: rewrite(f, header=lambda h: h | {"version": "two"}), "not a state file"),
         (lambda f: rewrite(f, lambda t: dict(list(t.items())[1:])), "damaged"),
         (lambda f: rewrite(f, lambda t: t | {"learner.values": t["learner.values"] / 0}), "damaged"),

@@ -80,6 +80,17 @@ Device = Annotated[
     str | None,
     Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.", rich_help_panel=_ADAPTING),
 ]
+CudaGraphs = Annotated[
+    bool, Option("--cuda-graphs", help="Replay steps as CUDA graphs. Unmeasured.", rich_help_panel=_ADAPTING)
+]
+OverlapTransfers = Annotated[
+    bool,
+    Option(
+        "--overlap-transfers",
+        help="Copy images to the GPU while it works. Unmeasured.",
+        rich_help_panel=_ADAPTING,
+    ),
+]
 
 
 def open_model(

@@ -38,6 +38,8 @@ def predict(
     seed: arguments.Seed = 0,
     precision: arguments.Precision = arguments.Precisions.auto,
     device: arguments.Device = None,
+    cuda_graphs: arguments.CudaGraphs = False,
+    overlap_transfers: arguments.OverlapTransfers = False,
 ) -> None:
     """Adapt a model to your images, and write a prediction for each."""
     from acclimate.predict import Settings, predict
@@ -55,6 +57,8 @@ def predict(
         precision.value,
         device,
         learn_every,
+        cuda_graphs,
+        overlap_transfers,
     )
     classifier = arguments.open_model(model, weights, classes, size, mean, std)
     with progress() as bar:

@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NoReturn, Self
@@ -15,13 +14,20 @@ import pydantic_core
 import torch
 from torch import Tensor, nn
 
-from acclimate.engine import freezing, state_files
+from acclimate.engine import freezing, graphs, state_files
 from acclimate.engine.batches import Batches
 from acclimate.engine.copies import private_copy, sharing_copy
-from acclimate.engine.guards import all_finite, is_featureless, state_of, usable_images
-from acclimate.engine.hardware import Precision, choose_device, neutral_modes, uses_bfloat16
+from acclimate.engine.guards import screen, state_of
+from acclimate.engine.hardware import (
+    Precision,
+    choose_device,
+    keep_freed_memory,
+    neutral_modes,
+    uses_bfloat16,
+)
 from acclimate.engine.network import Network, Runtime
 from acclimate.engine.outputs import Call, map_tensors, spread_rows
+from acclimate.engine.pausing import Pause
 from acclimate.engine.profile import INPUT_ERRORS, Profile, probe
 from acclimate.engine.session import Session
 from acclimate.engine.status import Counts, Status
@@ -31,9 +37,6 @@ from acclimate.parts.learner import Learner
 from acclimate.parts.pixels import PixelScale
 from acclimate.parts.randomness import Random
 from acclimate.protocol import Method
-
-# Per thread and per task, so that one request's pause does not reach another's.
-_paused: ContextVar[frozenset[int]] = ContextVar("acclimate_paused", default=frozenset())
 
 
 class Adapter(nn.Module):
@@ -50,6 +53,7 @@ class Adapter(nn.Module):
         mean: Sequence[float] | None,
         std: Sequence[float] | None,
         learn_every: int,
+        cuda_graphs: bool,
     ) -> None:
         super().__init__()
         if not isinstance(learn_every, int | Integral) or learn_every < 1:
@@ -68,27 +72,32 @@ class Adapter(nn.Module):
                 random=Random(device, int(seed)),
             )
             method.check(Network(self._runtime))
+        if cuda_graphs:
+            graphs.check(method, device)
+        if device.type == "cpu":
+            keep_freed_memory()
         # Not a child module: `train`, `half` and `load_state_dict` must not reach it.
         self._new_method: Callable[[], Method] = functools.partial(copy.deepcopy, method)
         self._name = method.label
         self._options = method.options
         self._seed = int(seed)
         self._learn_every = int(learn_every)
+        self._cuda_graphs = cuda_graphs
         self._lock = threading.RLock()
         self._session: Session | None = None
         #: Answers until there is something to learn from, so that a paused call fixes no default.
         self._standby: Session | None = None
         self._counts = Counts()
-        self._pauses_for_all = 0
+        self._pause = Pause(self._lock)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Predict, and learn unless paused. Takes and returns what the wrapped model does."""
         with self._exclusive(), self._transaction():
             call = Call.of(args, kwargs)
-            output, rejected = self._on_usable(
-                call, self._predict if self._is_paused() else self._learn, self._predict
-            )
-            if not self._is_paused():
+            if self._pause:
+                output, _ = self._on_usable(call, self._predict)
+            else:
+                output, rejected = self._on_usable(call, self._predict, self._learn)
                 self._counts.reject(rejected)
             dtype = None if self._runtime.untouched else self._output_dtype
             return map_tensors(
@@ -98,23 +107,14 @@ class Adapter(nn.Module):
     @contextmanager
     def paused(self, *, all_threads: bool = False) -> Iterator[Self]:
         """Within the block, this thread's calls (or everyone's) predict without learning or using order."""
-        token = _paused.set(_paused.get() | {id(self)})
-        if all_threads:
-            with self._lock:
-                self._pauses_for_all += 1
-        try:
+        with self._pause.held(all_threads):
             yield self
-        finally:
-            if all_threads:
-                with self._lock:
-                    self._pauses_for_all -= 1
-            _paused.reset(token)
 
     def fit(self, loader: Iterable[Any], epochs: int = 1) -> Self:
         """Make several passes over unlabelled batches: tensors, or tuples that begin with one."""
         batches = Batches(loader, epochs)
         with self._exclusive(), peers.together(self.device):
-            if self._is_paused():
+            if self._pause:
                 raise AcclimateError("fit was called on a paused model; call it outside `paused()`.")
             for epoch in range(epochs):
                 for call, rejected in batches.one_pass(functools.partial(self._begin_pass, epoch, epochs)):
@@ -132,7 +132,7 @@ class Adapter(nn.Module):
         """The input of the final classifier in the model that `freeze` would return, one row per image."""
         with self._exclusive(), self._transaction():
             call = Call.of(args, kwargs)
-            return self._on_usable(call, self._features, self._features)[0].to(call.images.device)
+            return self._on_usable(call, self._features)[0].to(call.images.device)
 
     def freeze(self) -> nn.Module:
         """The adapted model in the source's own class, with outputs that do not depend on the batch."""
@@ -158,17 +158,7 @@ class Adapter(nn.Module):
             header, tensors = state_files.read(path, self._header())
             self._runtime.random.seed = header.seed
             session = self._start(header.profile) if header.profile else None
-            state = state_of(session.method) if session else {}
-            shapes = [
-                {name: (tensor.shape, tensor.dtype) for name, tensor in group.items()}
-                for group in (state, tensors)
-            ]
-            if shapes[0] != shapes[1] or not all_finite(tensors.values()):
-                raise AcclimateError(
-                    f"{path} is damaged or does not fit this method; use another state file."
-                )
-            for name, tensor in state.items():
-                tensor.copy_(tensors[name])
+            state_files.restore(path, tensors, state_of(session.method) if session else {})
             self._session, self._standby, self._counts = session, None, header.counts
 
     @property
@@ -242,25 +232,21 @@ class Adapter(nn.Module):
                 self._probe(call)
             raise
 
-    def _is_paused(self) -> bool:
-        return self._pauses_for_all > 0 or id(self) in _paused.get()
-
     def _on_usable(
-        self, call: Call, answer: Callable[[Call], Any], show_form: Callable[[Call], Any]
+        self, call: Call, read: Callable[[Call], Any], learn: Callable[[Call, bool], Any] | None = None
     ) -> tuple[Any, int]:
-        """`answer` for the usable images with NaN rows for the others, and how many those were."""
-        usable = usable_images(call.images)
-        count = int(usable.sum())
+        """The answer for the usable images with NaN rows for the others, and how many those were."""
+        usable, count, featureless = screen(call.images)
         whole = 0 < count == len(usable)
         call = call if whole else call.select(usable) if count else call.blank()
         with self._blaming(call):
-            output = answer(call) if count else show_form(call)
+            output = learn(call, featureless) if learn and count else read(call)
         return output if whole else spread_rows(output, usable), len(usable) - count
 
-    def _learn(self, call: Call) -> Any:
+    def _learn(self, call: Call, featureless: bool) -> Any:
         session, logits = self._learning_session(call), None
-        if self._counts.batches % self._learn_every == 0 and not is_featureless(call.images):
-            logits = self._attempt(session, functools.partial(session.method.step, session.begin(call)))
+        if self._counts.batches % self._learn_every == 0 and not featureless:
+            logits = self._attempt(session, functools.partial(session.step, session.begin(call)))
         output = self._predict(call) if logits is None else session.finish(logits)
         self._counts.take_in(len(call.images))
         return output
@@ -305,7 +291,7 @@ class Adapter(nn.Module):
 
     def _start(self, profile: Profile) -> Session:
         self._runtime.random.restart(0)
-        return Session(self._new_method(), self._runtime, profile)
+        return Session(self._new_method(), self._runtime, profile, self._cuda_graphs)
 
     def _probe(self, call: Call) -> Profile:
         source = sharing_copy(self._runtime.source).to(self.device, torch.float32)

@@ -17,7 +17,16 @@ def usable_images(images: Tensor) -> Tensor:
     return torch.maximum(images.amax(pixels), -images.amin(pixels)).float() <= MAX_INPUT_MAGNITUDE
 
 
-def is_featureless(images: Tensor) -> bool:
+def screen(images: Tensor) -> tuple[Tensor, int, bool]:
+    """Which images are usable, how many, and whether those are featureless. It waits once if all are."""
+    usable = usable_images(images)
+    if not len(images):
+        return usable, 0, True
+    count, featureless = torch.stack([usable.sum(), _featureless(images)]).tolist()
+    return usable, count, bool(_featureless(images[usable]) if 0 < count < len(images) else featureless)
+
+
+def _featureless(images: Tensor) -> Tensor:
     """Whether the frames are all blank or all the same, as from a covered or stuck camera.
 
     Their variance can be zero, and a step taken under such statistics can ruin a model for good.
@@ -26,9 +35,9 @@ def is_featureless(images: Tensor) -> bool:
     if len(images) > 1:
         featureless |= (images[1:] == images[0]).all()
     if images[0, 0].numel() > 1:
-        plane = tuple(range(2, images.ndim))
-        featureless |= (images.amax(plane) == images.amin(plane)).all()
-    return bool(featureless)
+        corner = images[:, :, *[slice(1)] * (images.ndim - 2)]
+        featureless |= (images == corner).all()
+    return featureless
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:

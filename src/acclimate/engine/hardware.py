@@ -1,6 +1,10 @@
-"""Choosing the device and the precision."""
+"""Choosing the device and the precision, and readying the machine."""
 
+import ctypes
+import functools
 import itertools
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
@@ -11,6 +15,7 @@ from torch import nn
 from acclimate.errors import OptionError
 
 Precision = Literal["auto", "fp32", "bf16"]
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def choose_device(net: nn.Module, device: str | torch.device | None) -> torch.device:
@@ -33,6 +38,20 @@ def uses_bfloat16(precision: Precision, device: torch.device, *, exact: bool = F
     if precision not in get_args(Precision):
         raise OptionError(f"Unknown precision {precision!r}; use 'auto', 'fp32' or 'bf16'.")
     return precision == "bf16" or (precision == "auto" and not exact and has_native_bfloat16(device))
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed activations, not return them to the system and fault them in again at each step.
+
+    It holds for the whole process, so a user's own malloc settings come first.
+    """
+    settings = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
+    tuned = any(map(os.environ.get, settings)) or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_MMAP_THRESHOLD, 2**28):
+            mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acclimate.engine.graphs import Graphs
 from acclimate.engine.guards import Snapshot, all_finite, state_of
 from acclimate.engine.network import Network, Runtime
 from acclimate.engine.outputs import Call, holds_only_logits, logits_of, with_logits
@@ -16,7 +17,7 @@ from acclimate.protocol import Method
 
 
 class Session:
-    def __init__(self, method: Method, runtime: Runtime, profile: Profile) -> None:
+    def __init__(self, method: Method, runtime: Runtime, profile: Profile, graphs: bool = False) -> None:
         if profile.dense and not method.dense:
             raise AcclimateError(
                 f"{method.label} does not support segmentation (logits with a spatial shape); "
@@ -29,6 +30,8 @@ class Session:
             method.setup(self.network)
         self._snapshot = Snapshot(method)
         self._unconfirmed = False
+        #: The method's step. Call it within `attempt`.
+        self.step = Graphs(method.step, self._snapshot.restore, runtime) if graphs else method.step
 
     def begin(self, call: Call) -> Tensor:
         """Make `call` the one in progress, and return its images as a method takes them."""

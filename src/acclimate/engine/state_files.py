@@ -1,7 +1,6 @@
 """State files: safetensors holding what changed, and a header that says what it belongs to."""
 
 import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from acclimate.engine.guards import all_finite
 from acclimate.engine.profile import Profile
 from acclimate.engine.status import Counts
 from acclimate.errors import AcclimateError
 from acclimate.files import atomic_path
+from acclimate.records import parse_record
 
 FORMAT_VERSION = 1
 _KEY = "acclimate.state"
@@ -56,17 +57,16 @@ def read(path: str | os.PathLike[str], expected: Header) -> tuple[Header, dict[s
     """Open a state file, refusing one that belongs to another model, method or settings."""
     if not Path(path).is_file():
         raise AcclimateError(f"There is no state file at {path}; check the path.")
+    damaged = f"{path} is cut short or is not a state file; use one that `save` wrote."
     try:
         with safetensors.safe_open(path, "pt") as file:
-            fields = json.loads((file.metadata() or {})[_KEY])
-            if fields["version"] > FORMAT_VERSION:
-                raise AcclimateError(f"{path} has the newer format {fields['version']}; upgrade acclimate.")
-            header = Header.model_validate(fields)
+            text = (file.metadata() or {}).get(_KEY, "")
+            header = parse_record(
+                text, Header, path=Path(path), format_name="state", newest=FORMAT_VERSION, damaged=damaged
+            )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError, pydantic.ValidationError):
-        raise AcclimateError(
-            f"{path} is cut short or is not a state file; use one that `save` wrote."
-        ) from None
+    except safetensors.SafetensorError:
+        raise AcclimateError(damaged) from None
     if header.method != expected.method:
         raise AcclimateError(f"{path} was saved by {header.method}, not {expected.method}; use that method.")
     if header.fingerprint != expected.fingerprint:
@@ -80,3 +80,12 @@ def read(path: str | os.PathLike[str], expected: Header) -> tuple[Header, dict[s
         saved = ", ".join(f"{option}={header.settings.get(option)!r}" for option in changed)
         raise AcclimateError(f"{path} was saved with {saved or 'other options'}; pass the same options.")
     return header, tensors
+
+
+def restore(path: str | os.PathLike[str], saved: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+    """Copy a file's tensors into a method's, if all of them fit."""
+    forms = [{name: (t.shape, t.dtype) for name, t in group.items()} for group in (saved, state)]
+    if forms[0] != forms[1] or not all_finite(saved.values()):
+        raise AcclimateError(f"{path} is damaged or does not fit this method; use another state file.")
+    for name, tensor in state.items():
+        tensor.copy_(saved[name])

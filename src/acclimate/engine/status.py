@@ -16,7 +16,8 @@ class Status:
     rollbacks: int
     #: Times that the method went back to the source weights by its own rule.
     resets: int = 0
-    #: Distance of recent activations from the source's BatchNorm statistics; None without BatchNorm.
+    #: Distance of recent activations from the source's BatchNorm statistics. Without BatchNorm it is None,
+    #: but `auto` gives the distance of recent images from its first ones.
     drift: float | None = None
     #: The adapted network's weight in recent outputs, from 0 (the source model alone) to 1.
     adapted_share: float | None = None

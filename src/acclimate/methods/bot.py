@@ -20,6 +20,7 @@ class BagOfTricks(GradientMethod):
 
     name = "bot"
     dense = True
+    static = True
     standard_optimizers = ("sgd", "sgd")
 
     #: Trick 1: batch renormalisation, for small batches.

@@ -17,6 +17,7 @@ class Delta(GradientMethod):
 
     name = "delta"
     dense = True
+    static = True
     standard_optimizers = ("sgd", "sgd")
 
     statistics_momentum: Fraction = 0.95

@@ -13,6 +13,7 @@ class Norm(StatisticsMethod):
 
     name = "norm"
     dense = True
+    static = True
 
     #: How many images the source statistics count for.
     prior: NonNegativeFloat = 0.0

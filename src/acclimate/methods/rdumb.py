@@ -16,6 +16,7 @@ class Rdumb(Eta):
     """ETA, started afresh at fixed intervals."""
 
     name = "rdumb"
+    static = True
 
     #: Batches between resets.
     period: PositiveInt = 1000

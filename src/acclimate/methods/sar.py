@@ -18,6 +18,7 @@ class Sar(GradientMethod):
 
     name = "sar"
     dense = True
+    static = True
     standard_optimizers = ("sgd", "sgd")
 
     #: Samples count when their entropy is below this share of ln K.

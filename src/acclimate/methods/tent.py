@@ -11,6 +11,7 @@ class Tent(GradientMethod):
 
     name = "tent"
     dense = True
+    static = True
 
     def step(self, images: Tensor) -> Tensor:
         logits = self.observe(images)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -54,12 +55,12 @@ class Batches:
         chunks = (batch[start : start + _CHUNK] for batch in plan for start in range(0, len(batch), _CHUNK))
         threads = min(torch.get_num_threads(), _MAX_THREADS)
         ahead = max(2 * threads, 2 * self.settings.batch_size // _CHUNK)
-        decoded = _map_ahead(self._decode, chunks, threads, ahead)
+        overlapped = self.settings.overlap_transfers and self.device.type == "cuda"
+        decode = partial(self._decode, torch.cuda.Stream(self.device) if overlapped else None)
+        decoded = _map_ahead(decode, chunks, threads, ahead)
         for batch in plan:
             pixels, indices = zip(*islice(decoded, -(-len(batch) // _CHUNK)), strict=True)
-            images = torch.from_numpy(np.concatenate(pixels))
-            if self.device.type == "cuda":
-                images = images.pin_memory().to(self.device, non_blocking=True)
+            images = torch.cat(pixels).to(self.device)
             yield Batch(self.preprocessing.normalise(images), np.concatenate(indices))
             self.advance(len(batch) * self.team.size)
 
@@ -76,7 +77,7 @@ class Batches:
             last = first + -(-len(batches) // team.size)
         return [batches[number % len(batches)] for number in range(first, last)]
 
-    def _decode(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _decode(self, uploads: torch.cuda.Stream | None, indices: np.ndarray) -> tuple[Tensor, np.ndarray]:
         size = self.preprocessing.size
         # Twice the size needed leaves the model's own resampling filter with the last word.
         read = self.source.reader(at_least=2 * (self.preprocessing.resize_to or size))
@@ -88,7 +89,17 @@ class Batches:
                 readable.append(index)
             except UnreadableImage as error:
                 self.problems[index] = error.cause
-        return pixels[: len(readable)], np.array(readable, np.int64)
+        images = torch.from_numpy(pixels[: len(readable)])
+        return images if uploads is None else _upload(images, uploads), np.array(readable, np.int64)
+
+
+def _upload(images: Tensor, stream: torch.cuda.Stream) -> Tensor:
+    """Copy through pinned memory on a stream of its own, while the network works on the default one."""
+    with torch.cuda.stream(stream):
+        images = images.pin_memory().to(stream.device, non_blocking=True)
+    stream.synchronize()
+    images.record_stream(torch.cuda.default_stream(stream.device))
+    return images
 
 
 def _map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:

@@ -35,6 +35,8 @@ class Settings:
     precision: Precision = "auto"
     device: str | None = None
     learn_every: int = 1
+    cuda_graphs: bool = False
+    overlap_transfers: bool = False
 
     def adapter(self, classifier: Classifier, device: torch.device, state: Path | None = None) -> Adapter:
         """A new adapter, carrying on from `state` if that exists."""
@@ -55,6 +57,7 @@ class Settings:
             mean=classifier.preprocessing.mean,
             std=classifier.preprocessing.std,
             learn_every=self.learn_every,
+            cuda_graphs=self.cuda_graphs,
         )
         if state:
             adapter.load(state)

@@ -104,13 +104,11 @@ class _FilteredConvolution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.conv2d or len(args) != 7:
             return func(*args, **(kwargs or {}))
-        images, weight, bias, *geometry, _ = args
+        images, weight, bias, stride, padding, dilation, _ = args
         with torch.autocast(images.device.type, enabled=False):
             kernels = self._denoiser.filtered(weight, self._denoiser.gains(images.detach().float()))
         # Each image is a group of one wide convolution.
         count = len(images)
         biases = None if bias is None else bias.repeat(count)
-        maps = func(images.flatten(0, 1)[None], kernels, biases, *geometry, count)[0].unflatten(
-            0, (count, -1)
-        )
-        return maps.contiguous(memory_format=self._denoiser.layout)
+        maps = func(images.flatten(0, 1)[None], kernels, biases, stride, padding, dilation, count)
+        return maps[0].unflatten(0, (count, -1)).contiguous(memory_format=self._denoiser.layout)
