@@ -5,6 +5,7 @@ curl --data-binary @photo.jpg localhost:8000/predict
 curl localhost:8000/status
 """
 
+import argparse
 import json
 import signal
 import sys
@@ -23,7 +24,7 @@ from acclimate.engine.outputs import logits_of
 MAX_BYTES = 50_000_000
 
 
-def serve(name: str, state: Path, port: int = 8000) -> None:
+def serve(name: str, state: Path, port: int) -> None:
     classifier = acclimate.load_model(name)
     preprocessing = classifier.preprocessing
     model = acclimate.adapt(classifier.net, mean=preprocessing.mean, std=preprocessing.std)
@@ -71,4 +72,8 @@ def serve(name: str, state: Path, port: int = 8000) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("name", help="the model")
+    parser.add_argument("state", type=Path, help="read if it exists, and written at shutdown")
+    parser.add_argument("port", type=int, nargs="?", default=8000)
+    serve(**vars(parser.parse_args()))

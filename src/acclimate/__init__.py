@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from acclimate.methods import list_methods as list_methods
     from acclimate.models import load_model as load_model
     from acclimate.protocol import Method as Method
+    from acclimate.training.preparation import load_prepared as load_prepared
     from acclimate.training.preparation import prepare as prepare
+    from acclimate.training.preparation import save_prepared as save_prepared
 
 # Resolved on first use, so that `acclimate --help` does not wait for PyTorch.
 _HOMES = {
@@ -28,12 +30,16 @@ _HOMES = {
     "corrupt": "data.corruptions",
     "list_methods": "methods",
     "load_model": "models",
+    "load_prepared": "training.preparation",
     "prepare": "training.preparation",
+    "save_prepared": "training.preparation",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("acclimate")
     if name not in _HOMES:
         raise AttributeError(f"module 'acclimate' has no attribute {name!r}")
     return getattr(import_module(f"acclimate.{_HOMES[name]}"), name)

@@ -40,6 +40,8 @@ class Method(_OptionsAsFields, nn.Module):
     exact: ClassVar[bool] = False
     #: `step` runs the same kernels for any batch of one shape, and draws nothing: a CUDA graph can hold it.
     static: ClassVar[bool] = False
+    #: Options that describe the stream at hand and not the state, so a saved state loads under any value.
+    stream_options: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)

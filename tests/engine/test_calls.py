@@ -200,6 +200,13 @@ def test_input_that_the_model_cannot_take_gets_one_line(images, started):
     assert model.status == before[1]
 
 
+def test_common_slips_with_shapes_get_their_remedy():
+    images = shifted(4)
+    for slip, remedy in ((images[0], r"image\[None\]"), (images.permute(0, 2, 3, 1), "permute")):
+        with pytest.raises(AcclimateError, match=remedy):
+            adapter("tent")(slip)
+
+
 def test_learn_every_only_predicts_in_between():
     model, manual = adapter("tent", learn_every=3), adapter("tent")
     for index, batch in enumerate(stream(7)):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from by_hand import PIXELS, adapt, stream, tiny_net
+from by_hand import PIXELS, adapt, prepared, stream, tiny_net
 from safetensors.torch import save_file
 from sklearn.datasets import load_digits
 from torch import nn
@@ -82,3 +82,17 @@ def test_a_model_that_cannot_run_channels_last(method):
 def test_a_plain_model_is_refused_with_the_remedy(method):
     with pytest.raises(acclimate.AcclimateError, match=r"acclimate\.prepare"):
         adapt(tiny_net(), method)
+
+
+@pytest.mark.parametrize("method", ["cat3", "ttt"])
+def test_a_prepared_network_of_your_own_saves_and_loads(method, tmp_path):
+    path, images = tmp_path / "prepared.safetensors", stream(1)[0]
+    acclimate.save_prepared(prepared(method), path)
+    loaded = acclimate.load_prepared(tiny_net(), path)
+    torch.testing.assert_close(adapt(loaded, method)(images[:4]), adapt(prepared(method), method)(images[:4]))
+    named = acclimate.load_model("by_hand:tiny_net", path)
+    torch.testing.assert_close(named.net(images), loaded(images))
+    with pytest.raises(acclimate.AcclimateError, match="name its model"):
+        acclimate.load_model(path)
+    with pytest.raises(acclimate.AcclimateError, match="do not fit"):
+        acclimate.load_prepared(Viewing(), path)

@@ -169,6 +169,28 @@ def test_state_carries_on_with_its_own_method():
     assert files() == before
 
 
+def test_a_state_passes_between_shuffled_runs_ordered_runs_and_the_library(photos):
+    for order in ((), ("--ordered",)):
+        assert predict(photos, "--state", "state.safetensors", *order).exit_code == 0
+        model = acclimate.adapt(colours().net)
+        model.load("state.safetensors")
+    assert model.status.images_seen == 2 * len(rows())
+
+
+def test_options_can_follow_the_method_as_in_bench(photos):
+    predict(photos, "-m", "tent lr=0.1", output="a.csv")
+    predict(photos, "-m", "tent", "--option", "lr=0.1", output="b.csv")
+    predict(photos, "-m", "tent", output="c.csv")
+    assert rows("a.csv") == rows("b.csv") != rows("c.csv")
+
+
+def test_says_why_folders_were_not_scored_and_refuses_other_table_formats(photos):
+    for number, folder in enumerate(sorted(photos.iterdir())):
+        folder.rename(photos / f"day-{number}")
+    assert "Nothing was scored" in predict(photos).stdout
+    assert "end out.xlsx in .csv" in refusal(predict(photos, output="out.xlsx"))
+
+
 class Killed(BaseException):
     pass
 

@@ -105,6 +105,12 @@ def test_nothing_unrelated_is_overwritten(digits, tmp_path):
         assert (tmp_path / name).read_text() == "mine"
 
 
+def test_an_output_that_could_not_be_read_back_is_refused_before_training(digits, tmp_path):
+    with pytest.raises(AcclimateError, match=r"end .*model\.pt in \.safetensors"):
+        train("cifar-resnet20", digits, tmp_path / "model.pt")
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_unfinished_run_is_not_resumed_with_other_settings(digits, tmp_path):
     output = tmp_path / "model.safetensors"
     with pytest.raises(KeyboardInterrupt):

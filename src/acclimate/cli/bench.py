@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from acclimate.cli.common import console, error_console, parse_options, printable, progress
+from acclimate.cli.common import console, error_console, parse_method, printable, progress
 from acclimate.cli.report import print_sections
-from acclimate.errors import OptionError
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -65,7 +64,7 @@ def bench(
 
     if presets:
         for name, title in list_presets().items():
-            console.print(f"{name:22}{title}")
+            console.print(f"{name:24}{title}", soft_wrap=True)
         return
     plan = load_experiment(
         experiment,
@@ -143,11 +142,5 @@ def _items(text: str | None) -> list[str] | None:
 def _rows(text: str) -> list[dict[str, Any]]:
     if "=" not in text:
         return [{"name": name} for name in _items(text) or ()]
-    words = shlex.shlex(text, posix=True)
-    words.whitespace_split, words.escape, words.commenters = True, "", ""
-    try:
-        names, *pairs = words
-    except ValueError:
-        raise OptionError(f"The method {text!r} has an unclosed quote; close it.") from None
-    options = parse_options(pairs)
+    names, options = parse_method(text)
     return [options | {"name": name} for name in _items(names) or ()]

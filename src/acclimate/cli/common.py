@@ -1,6 +1,7 @@
 """What the commands share: the terminal, and options of the form key=value."""
 
 import json
+import shlex
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,17 @@ def parse_options(pairs: Iterable[str] | None) -> dict[str, Any]:
             raise OptionError(f"The option {pair!r} is incomplete; write it as key=value.")
         options[key.replace("-", "_")] = _parse_value(text)
     return options
+
+
+def parse_method(text: str | None, pairs: Iterable[str] | None = None) -> tuple[str | None, dict[str, Any]]:
+    """`"tent lr=0.1"` as a name and its options, with those of `pairs` added."""
+    words = shlex.shlex(text or "", posix=True)
+    words.whitespace_split, words.escape, words.commenters = True, "", ""
+    try:
+        name, *own = [*words] or [""]
+    except ValueError:
+        raise OptionError(f"The method {text!r} has an unclosed quote; close it.") from None
+    return name or text, parse_options([*own, *(pairs or ())])
 
 
 def _parse_value(text: str) -> Any:

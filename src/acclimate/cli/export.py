@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from acclimate.cli import arguments
-from acclimate.cli.common import console, parse_options, printable, progress, tracker
+from acclimate.cli.common import console, parse_method, printable, progress, tracker
 
 
 def export(
@@ -36,7 +36,7 @@ def export(
 
     check_output(output, [model, weights, classes])
     settings = Settings(
-        method, parse_options(options), batch_size, epochs, ordered, seed, precision.value, device
+        *parse_method(method, options), batch_size, epochs, ordered, seed, precision.value, device
     )
     classifier = arguments.open_model(model, weights, classes, size, mean, std)
     with progress() as bar:

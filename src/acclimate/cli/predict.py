@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from acclimate.cli import arguments
-from acclimate.cli.common import console, parse_options, printable, progress, tracker
+from acclimate.cli.common import console, parse_method, printable, progress, tracker
 
 if TYPE_CHECKING:
     from acclimate.predict import Summary
@@ -48,8 +48,7 @@ def predict(
     for written in filter(None, (output, state)):
         check_output(written, [model, weights, classes])
     settings = Settings(
-        method,
-        parse_options(options),
+        *parse_method(method, options),
         batch_size,
         epochs,
         ordered,
@@ -90,7 +89,7 @@ def _show(summary: "Summary") -> None:
         ("With labels", summary.scored or None, "{:,}"),
         ("Error before", summary.error_before, "{:.1f}%"),
         ("Error after", summary.error_after, "{:.1f}%"),
-        ("Drift", status.drift, "{:.2f}"),
+        ("Drift from the source data", status.drift, "{:.4f}"),
         ("Share from adaptation", status.adapted_share, "{:.0%}"),
         ("Stream order", "in use" if status.order_in_use else None, "{}"),
         ("Updates rolled back", status.rollbacks or None, "{:,}"),

@@ -60,6 +60,8 @@ class Adapter(nn.Module):
             raise OptionError(f"learn_every={learn_every!r} is not a whole number from 1 up; try 1.")
         if not isinstance(seed, int | Integral):
             raise OptionError(f"seed={seed!r} is not a whole number; try 0.")
+        if isinstance(net, Adapter):
+            raise AcclimateError("The model is adapting already; call it as it is, or wrap its `freeze()`.")
         with torch.inference_mode(False):
             source = private_copy(net)
             device = choose_device(source, device)
@@ -79,7 +81,7 @@ class Adapter(nn.Module):
         # Not a child module: `train`, `half` and `load_state_dict` must not reach it.
         self._new_method: Callable[[], Method] = functools.partial(copy.deepcopy, method)
         self._name = method.label
-        self._options = method.options
+        self._options, self._stream_options = method.options, method.stream_options
         self._seed = int(seed)
         self._learn_every = int(learn_every)
         self._cuda_graphs = cuda_graphs
@@ -309,7 +311,7 @@ class Adapter(nn.Module):
     def _header(self) -> state_files.Header:
         return state_files.Header(
             method=self._name,
-            settings=self.settings,
+            settings={k: v for k, v in self.settings.items() if k not in self._stream_options},
             fingerprint=self._fingerprint,
             seed=self._runtime.random.seed,
             counts=self._counts,

@@ -14,7 +14,8 @@ from acclimate.errors import AcclimateError
 def private_copy(net: nn.Module) -> nn.Module:
     """A deep copy in evaluation mode, without parallel or compiled wrappers."""
     if not isinstance(net, nn.Module):
-        raise AcclimateError(f"Expected a torch.nn.Module, not {type(net).__name__}; pass the model itself.")
+        inner = "its `.net`" if isinstance(getattr(net, "net", None), nn.Module) else "the model itself"
+        raise AcclimateError(f"Expected a torch.nn.Module, not {type(net).__name__}; pass {inner}.")
     while isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel) or _is_compiled(net):
         net = next(net.children())
     for module in net.modules():

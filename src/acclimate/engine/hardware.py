@@ -24,8 +24,10 @@ def choose_device(net: nn.Module, device: str | torch.device | None) -> torch.de
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).splitlines()[0]
-        raise OptionError(f"Cannot use device {str(device)!r} ({cause}); try 'cpu'.") from None
+        cause = "no such kind" if str(error).startswith("Expected one of") else str(error).splitlines()[0]
+        raise OptionError(
+            f"Cannot use device {str(device)!r} ({cause}); try 'cpu', or 'cuda' for a GPU."
+        ) from None
 
 
 def has_native_bfloat16(device: torch.device) -> bool:

@@ -48,9 +48,13 @@ def probe(net: nn.Module, call: Call) -> Profile:
         raise
     except INPUT_ERRORS as error:
         cause = str(error).strip().partition("\n")[0]
+        shape, remedy = tuple(call.images.shape), "pass what the model itself takes"
+        if len(shape) == 3 and shape[0] in (1, 3):
+            cause, remedy = "it looks like one image", "pass image[None]"
+        elif len(shape) == 4 and shape[3] in (1, 3) and shape[1] > 4:
+            cause, remedy = "its channels seem to come last", "pass images.permute(0, 3, 1, 2)"
         raise AcclimateError(
-            f"The model fails on a {call.images.dtype} batch of shape {tuple(call.images.shape)} ({cause}); "
-            "pass what the model itself takes."
+            f"The model fails on a {call.images.dtype} batch of shape {shape} ({cause}); {remedy}."
         ) from error
 
 

@@ -38,8 +38,8 @@ class Session:
         runtime, expected = self.runtime, self.network.profile.image_shape
         if call.images.ndim != 1 + len(expected):
             raise AcclimateError(
-                f"Expected a batch of images like {expected}, got shape {tuple(call.images.shape)}; "
-                "for a single image pass image[None]."
+                f"Expected a batch of shape (N, {', '.join(map(str, expected))}), "
+                f"got {tuple(call.images.shape)}; for a single image pass image[None]."
             )
         call = call.to(runtime.device)
         runtime.call = call if runtime.untouched else call.in_float32()

@@ -8,10 +8,12 @@ import pydantic
 import safetensors
 import safetensors.torch
 import torch
+from torch import nn
 
 from acclimate.errors import AcclimateError
 from acclimate.files import atomic_path
 from acclimate.models.classifier import Classifier, Preprocessing
+from acclimate.models.weights import load_weights, read_weights
 from acclimate.records import parse_record
 
 FORMAT_VERSION = 1
@@ -22,7 +24,8 @@ class Description(pydantic.BaseModel):
     version: int = FORMAT_VERSION
     architecture: str
     classes: tuple[str, ...] = pydantic.Field(min_length=1)
-    preprocessing: Preprocessing
+    #: None if only the network was saved. The class names are then numbers, and the model's own come first.
+    preprocessing: Preprocessing | None
     training: dict[str, Any]
     prepared: dict[str, Any] | None
 
@@ -39,6 +42,10 @@ def save_checkpoint(path: str | os.PathLike[str], classifier: Classifier, traini
         training=training,
         prepared=net.config if isinstance(net, Prepared) else None,
     )
+    write_checkpoint(path, net, description)
+
+
+def write_checkpoint(path: str | os.PathLike[str], net: nn.Module, description: Description) -> None:
     # Copies, because safetensors takes neither tied nor channels-last tensors.
     tensors = {
         key: value.to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
@@ -63,3 +70,18 @@ def read_description(path: Path) -> Description | None:
     return parse_record(
         header, Description, path=path, format_name="checkpoint", newest=FORMAT_VERSION, damaged=damaged
     )
+
+
+def restore(net: nn.Module, description: Description, path: Path) -> nn.Module:
+    """`net` itself with the checkpoint's weights, inside any heads that were prepared for it."""
+    from acclimate.training.prepared import Prepared
+
+    if description.prepared is not None:
+        try:
+            net = Prepared(net, **description.prepared)
+        except (TypeError, AttributeError, ValueError) as error:
+            raise AcclimateError(
+                f"The heads in {path} do not fit this model; name the one that they were trained on."
+            ) from error
+    load_weights(net, read_weights(path), path)
+    return net

@@ -88,7 +88,8 @@ def from_torchvision(spec: str, count: int | None, pretrained: bool) -> Classifi
     available = torchvision.models.get_model_weights(name).__members__
     if (weights := available.get(tag.upper() or "DEFAULT")) is None:
         raise AcclimateError(
-            f"torchvision's {name} has no weights {tag}; choose from {', '.join(available)}."
+            f"torchvision's {name} has no weights {tag}; choose from {', '.join(available)}, "
+            f"or write timm/{name}.{tag} for timm's."
         )
     count = count or len(weights.meta["categories"])
     # These two normalise again inside the network, but only when torchvision loads their weights.

@@ -11,7 +11,7 @@ import torch
 from acclimate.errors import AcclimateError
 from acclimate.models import libraries
 from acclimate.models.architectures import ARCHITECTURES
-from acclimate.models.checkpoints import Description, read_description
+from acclimate.models.checkpoints import Description, read_description, restore
 from acclimate.models.classifier import Classifier
 from acclimate.models.names import numbered
 from acclimate.models.weights import class_count, load_weights, read_weights, rename_for
@@ -91,11 +91,14 @@ def _build(spec: str, count: int | None, *, pretrained: bool) -> Classifier:
 def _open_checkpoint(path: Path) -> Classifier:
     description = read_description(path)
     if description is None:
-        raise AcclimateError(
-            f"{path} does not say which model it is; name the architecture, and add --weights {path}."
-        )
+        remedy = f"name the architecture, and add --weights {path}, or --state {path} if it is a saved state"
+        if path.suffix in (".onnx", ".pt2"):
+            remedy = "an exported graph cannot adapt, so name the model that it was made from"
+        raise AcclimateError(f"{path} does not say which model it is; {remedy}.")
     spec = description.architecture
     # Any other name could lead to code, and only the user may name code.
+    if not spec:
+        raise AcclimateError(f"{path} holds a prepared network; name its model, and add --weights {path}.")
     if spec in ARCHITECTURES:
         classifier = ARCHITECTURES[spec].create(spec, len(description.classes))
     elif ":" not in spec and libraries.in_timm(spec):
@@ -111,17 +114,9 @@ def _open_checkpoint(path: Path) -> Classifier:
 
 
 def _restore(classifier: Classifier, description: Description, path: Path) -> Classifier:
-    net = classifier.net
-    if description.prepared is not None:
-        from acclimate.training.prepared import Prepared
-
-        try:
-            net = Prepared(net, **description.prepared)
-        except (TypeError, AttributeError, ValueError) as error:
-            raise AcclimateError(
-                f"The heads in {path} do not fit {classifier.spec}; name the model that they were trained on."
-            ) from error
-    load_weights(net, read_weights(path), path)
+    net = restore(classifier.net, description, path)
+    if description.preprocessing is None:
+        return replace(classifier, net=net)
     return Classifier(net, description.preprocessing, description.classes, classifier.spec)
 
 

@@ -18,6 +18,8 @@ from acclimate.predict.results import Results
 from acclimate.predict.settings import Settings, check_output
 from acclimate.predict.truth import UNKNOWN, Truth, find_truth
 
+_OTHER_TABLES = (".json", ".jsonl", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".npy", ".npz")
+
 Tracker = Callable[[int], Callable[[int], object]]
 """Takes the number of images to go through, and returns the function to call as they are done."""
 
@@ -53,6 +55,8 @@ def predict(
     """Adapt to `images` and write a row for each. `state` is read if it exists, and written at the end."""
     inputs = [*images, *([labels] if labels else [])]
     check_output(output, [*inputs, state])
+    if output.suffix.lower() in _OTHER_TABLES:
+        raise AcclimateError(f"The predictions are written as CSV; end {output} in .csv.")
     if state:
         check_output(state, inputs)
     device = worker_device(settings.device)

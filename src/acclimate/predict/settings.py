@@ -45,7 +45,7 @@ class Settings:
         method = self.method or (saved.method if saved else DEFAULT_METHOD)
         options = saved.settings if saved and saved.method == method else {}
         if method == "auto":
-            options = options | {"use_order": self.ordered or options.get("use_order", False)}
+            options = options | {"use_order": self.ordered}
         # Only the user may name code; a state file may not.
         chosen = import_object(method) if self.method and ":" in method else method
         adapter = adapt(

@@ -47,7 +47,8 @@ def _from_folders(source: Files, classes: Sequence[str]) -> Truth:
             best = share, {folder: outputs.get(name, UNKNOWN) for folder, name in names.items()}, problems
     share, by_folder, problems = best
     if share < 0.5:  # folders that are not classes can match one by chance
-        return Truth(np.full(len(source), UNKNOWN))
+        note = "Nothing was scored, as the folders are not named as the model's classes."
+        return Truth(np.full(len(source), UNKNOWN), (note,) * (len(folders) > 1))
     truth = (by_folder.get(name.rpartition("/")[0], UNKNOWN) for name in source.names)
     return Truth(np.fromiter(truth, np.int64, len(source)), _unscored(problems))
 

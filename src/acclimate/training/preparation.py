@@ -1,6 +1,8 @@
 """The source stage as one call."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +10,11 @@ from torch import Tensor, nn
 from acclimate.engine.copies import private_copy
 from acclimate.engine.hardware import choose_device, neutral_modes
 from acclimate.errors import AcclimateError
+from acclimate.models.checkpoints import Description, read_description, restore, write_checkpoint
+from acclimate.models.names import numbered
 from acclimate.training.loop import run_epochs
 from acclimate.training.objectives import objective_for
+from acclimate.training.prepared import Prepared
 
 
 def prepare(
@@ -43,3 +48,26 @@ def prepare(
         run_epochs(objective, loader, epochs=epochs, lr=lr, seed=seed)
         objective.finish(loader)
     return objective.model
+
+
+def save_prepared(prepared: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write what `prepare` returned as one checkpoint: weights, heads and summaries, and no images."""
+    if not isinstance(prepared, Prepared):
+        raise AcclimateError(f"Expected a prepared model, not {type(prepared).__name__}; call prepare first.")
+    if Path(path).suffix != ".safetensors":
+        raise AcclimateError(f"A checkpoint is a safetensors file; end {path} in .safetensors.")
+    classes = numbered(len(prepared.backbone.get_parameter(f"{prepared.head_name}.weight")))
+    description = Description(
+        architecture="", classes=classes, preprocessing=None, training={}, prepared=prepared.config
+    )
+    write_checkpoint(path, prepared, description)
+
+
+def load_prepared(net: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
+    """The prepared model in a checkpoint. `net` gives only the architecture, and is not changed."""
+    path = Path(path)
+    description = read_description(path) if path.is_file() else None
+    if description is None or description.prepared is None:
+        raise AcclimateError(f"There is no prepared model at {path}; write one with save_prepared or train.")
+    with torch.random.fork_rng([]):  # the heads draw initial weights
+        return restore(private_copy(net).cpu().float(), description, path).to(choose_device(net, None)).eval()

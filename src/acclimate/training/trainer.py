@@ -59,6 +59,8 @@ def train(
             raise AcclimateError(f"The output {target} is also an input; choose another file.")
     if target.is_dir():
         raise AcclimateError(f"The output {target} is a folder; name a .safetensors file.")
+    if target.suffix != ".safetensors":
+        raise AcclimateError(f"A checkpoint is a safetensors file; end {target} in .safetensors.")
 
     images = dataset if isinstance(dataset, ImageSet) else load_dataset(os.fspath(dataset), "train")
     trained = pretrained or weights is not None or Path(architecture).is_file()

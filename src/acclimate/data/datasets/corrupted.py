@@ -68,6 +68,16 @@ def holds_corruptions(folder: Path) -> bool:
     )
 
 
+def _contents(folder: Path) -> str:
+    found = {
+        shift: "1-5"
+        if (folder / f"{shift}.npy").is_file()
+        else ",".join(sorted(path.stem for path in folder.glob(f"{shift}/[1-5]*")))
+        for shift in CORRUPTIONS + EXTRA_CORRUPTIONS
+    }
+    return ", ".join(f"{shift} ({severities})" for shift, severities in found.items() if severities)
+
+
 def read_corrupted(folder: Path, shift: str, severity: int) -> ImageSet:
     """One corruption from a folder laid out as CIFAR-C, as ImageNet-C or by `acclimate corrupt`."""
     if (stacked := folder / f"{shift}.npy").is_file():
@@ -77,7 +87,10 @@ def read_corrupted(folder: Path, shift: str, severity: int) -> ImageSet:
     elif (classes := folder / shift / str(severity)).is_dir():
         images = replace(read_path(classes, "test"), cropped=True)
     else:
-        raise AcclimateError(f"{folder} has no {shift} at severity {severity}; choose one that it holds.")
+        raise AcclimateError(
+            f"{folder} has no {shift} at severity {severity}; "
+            f"with --shifts and --severity, choose from what it holds: {_contents(folder)}."
+        )
     if not (folder / MANIFEST).is_file():
         return replace(images, origin="released")
     manifest = _read_manifest(folder / MANIFEST)

@@ -28,6 +28,7 @@ class Auto(StatisticsMethod):
 
     name = "auto"
     dense = True
+    stream_options = ("use_order",)
 
     denoise: bool = True
     neighbours: bool = True
@@ -44,7 +45,7 @@ class Auto(StatisticsMethod):
         self.input_drift = None if self.memory else InputDrift()
         self.learning = Learning(network, self.lr) if self.learn and network.affine_names() else None
         self.arbiter = Arbiter(network.twin()) if self.arbitrate else None
-        self.order = Order(profile.classes) if self.use_order and not profile.dense else None
+        self.order = None if profile.dense else Order(profile.classes)
 
     def predict(self, images: Tensor) -> Tensor:
         logits, _ = self._adapted(images)
@@ -65,7 +66,7 @@ class Auto(StatisticsMethod):
             self.denoiser.follow()
         logits = self.arbiter.judge(images, adapted.detach(), drift) if self.arbiter else adapted.detach()
         labels = logits.unflatten(0, (len(images), -1)).mean(1).argmax(1)
-        if self.order:
+        if self.order and self.use_order:
             source_share = self.arbiter.source_share if self.arbiter else logits.new_zeros(())
             logits, labels = self.order.follow(logits, source_share)
         if self.learning:
@@ -91,7 +92,7 @@ class Auto(StatisticsMethod):
         return {
             "drift": self.input_drift.value() if self.input_drift else drift,
             "adapted_share": 1 - source_share,
-            "order_in_use": self.order is not None and bool(self.order.stickiness > 0),
+            "order_in_use": self.use_order and self.order is not None and bool(self.order.stickiness > 0),
             "alarms": ("fallen back to the source model",) if fallen_back else (),
         }
 
