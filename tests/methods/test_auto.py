@@ -46,12 +46,14 @@ def auto(resnet, **options):
     return acclimate.adapt(resnet.net, precision="fp32", **options)
 
 
-def test_beats_the_source_and_norm_on_noise_and_freezing_keeps_it(resnet, noisy):
+def test_beats_the_source_and_norm_on_noise_and_freezing_keeps_it(resnet, noisy, clean):
     model = auto(resnet)
     adapted = error(model, *noisy)
     assert adapted < error(acclimate.adapt(resnet.net, "norm"), *noisy) - 3 < error(resnet.net, *noisy) - 15
     status = model.status
-    assert status.adapted_share > 0.8 and status.drift > 0.02 and status.updates > 0
+    undisturbed = auto(resnet)
+    tiny.run(undisturbed, clean[0].split(64))
+    assert status.adapted_share > 0.8 and status.drift > 2.5 * undisturbed.status.drift and status.updates > 0
     assert not status.order_in_use and not status.alarms
     with model.paused():
         paused = error(model, *noisy)

@@ -23,6 +23,7 @@ TRAINING = {
     "cat3": SGD | {"alignment_weight": 0.1},
 }
 ONLINE = dict.fromkeys(("tent", "sar", "bot", "eata", "roid", "deyo", "hebbian"), SGD)
+ONLINE["auto"] = {"lr": 0.05}
 ONLINE["cotta"] = SGD | {"augmentations": 1, "teacher_momentum": 0.5}
 ONLINE["rotta"] = SGD | {"capacity": 16, "teacher_momentum": 0.5}
 
@@ -46,7 +47,8 @@ def cases():
         net = prepared("ttt" if method == "ttt" else "cat3", group_norm)
         yield method, (net, method, options, even)
     large = stream(3, 64), stream(3, 64, seed=1)
-    yield "batch_norm", (prepared("cat3"), "cat3", {}, large)
+    yield "batch_norm", (prepared("cat3"), "cat3", {"lr": 3e-4, "taper": 1}, large)
+    yield "tapered", (prepared("cat3"), "cat3", {}, large)
 
     net = nn.Sequential(Overflowing(), tiny_net(norm=group_norm))
     rejected, overflowing = stream(3, seed=1), stream(3, seed=1)
@@ -104,7 +106,7 @@ def side_by_side(first, second):
 
 
 @pytest.mark.parametrize(
-    "name", [*ONLINE, *TRAINING, "batch_norm", "rejected", "rollback", "idle", "unselected"]
+    "name", [*ONLINE, *TRAINING, "batch_norm", "tapered", "rejected", "rollback", "idle", "unselected"]
 )
 def test_two_ranks_fit_as_one_process_does(ranks, name):
     net, method, options, batches = cached_cases()[name]
@@ -114,7 +116,7 @@ def test_two_ranks_fit_as_one_process_does(ranks, name):
     assert counts[:2] == {"rollback": [4, 2], "unselected": [2, 0]}.get(name, [counts[0], 0])
 
     # BatchNorm sees a rank's share of each batch, so there the results are close but not the same.
-    tolerance = 0.02 if name == "batch_norm" else 1e-3
+    tolerance = {"batch_norm": 0.02, "tapered": 0.03}.get(name, 1e-3)
     moved = (expected.softmax(1) - net(PROBE).softmax(1)).abs().max()
     assert (first.softmax(1) - expected.softmax(1)).abs().max() < min(tolerance, moved / 5)
 

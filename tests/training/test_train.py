@@ -99,7 +99,7 @@ def test_nothing_unrelated_is_overwritten(digits, tmp_path):
     invoke(*command, "-o", output, "--seed", 1, "--overwrite")
     assert read_description(output).training["seed"] == 1
 
-    for name in ("notes.txt", "other.resume"):
+    for name in ("notes.safetensors", "other.safetensors.resume"):
         (tmp_path / name).write_text("mine")
         assert "--overwrite" in invoke(*command, "-o", tmp_path / name.removesuffix(".resume"), fails=True)
         assert (tmp_path / name).read_text() == "mine"

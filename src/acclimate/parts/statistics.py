@@ -6,7 +6,7 @@ second pass cannot count twice.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,29 @@ def divergence(mean: Tensor, variance: Tensor, other_mean: Tensor, other_varianc
     """The mean over channels of ln(1 + the symmetric Kullback-Leibler divergence of two Gaussians)."""
     one, other, squared_gap = variance + 1e-5, other_variance + 1e-5, (mean - other_mean) ** 2
     return (((one + squared_gap) / other + (other + squared_gap) / one) / 2).log().mean()
+
+
+class _BlendedNorm(torch.autograd.Function):
+    """BatchNorm's own kernels at fixed statistics, plus the gradient through the batch's `share` of them."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        x, weight, bias, mean, variance, batch_mean, ctx.share, ctx.eps = args
+        ctx.save_for_backward(x, weight, mean, variance, batch_mean)
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, ctx.eps, False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, variance, batch_mean = ctx.saved_tensors
+        inverse = (variance + ctx.eps).rsqrt()
+        of_x, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+            gradient, x, weight, mean, variance, mean, inverse, False, ctx.eps, [True] * 3
+        )
+        pull = -ctx.share / values_per_channel(x) * weight * inverse
+        slope = pull * inverse * of_weight
+        offset = pull * of_bias - slope * batch_mean
+        of_x.addcmul_(x, per_channel(slope.to(x.dtype), x)).add_(per_channel(offset.to(x.dtype), x))
+        return of_x, of_weight, of_bias, *[None] * 5
 
 
 class Statistics(nn.Module):
@@ -77,18 +100,14 @@ class Statistics(nn.Module):
         base = (self.source_mean, self.source_variance) if with_source else (self.mean, self.variance)
 
         def normalise(layer: BatchNorm, x: Tensor) -> Tensor:
-            if x.requires_grad:
-                variance, mean = torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)
-            else:
-                mean, variance = batch_moments(x)
-            mean = base[0][layer.span].lerp(mean, batch_share)
-            variance = base[1][layer.span].lerp(variance, batch_share)
+            batch_mean, batch_variance = batch_moments(x)
+            mean = base[0][layer.span].lerp(batch_mean, batch_share)
+            variance = base[1][layer.span].lerp(batch_variance, batch_share)
             self.note(layer, x, mean, variance)
             if not x.requires_grad:
                 return layer.normalise(x, mean, variance)
-            scale = layer.module.weight * (variance + layer.eps).rsqrt()
-            shift = layer.module.bias - mean * scale
-            return torch.addcmul(per_channel(shift, x), x, per_channel(scale, x)).to(x.dtype)
+            weight, bias = layer.module.weight, layer.module.bias
+            return _BlendedNorm.apply(x, weight, bias, mean, variance, batch_mean, batch_share, layer.eps)
 
         return normalise
 

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -132,7 +133,9 @@ def train(
 
 
 def _finished(target: Path, recipe: dict[str, Any], architecture: str) -> Classifier:
-    description = read_description(target)
+    description = None
+    with suppress(AcclimateError):
+        description = read_description(target)
     if description is None or description.training != recipe:
         raise AcclimateError(
             f"{target} exists, and this command did not make it; choose another output, or add --overwrite."
