@@ -89,7 +89,7 @@ def _show(summary: "Summary") -> None:
         ("With labels", summary.scored or None, "{:,}"),
         ("Error before", summary.error_before, "{:.1f}%"),
         ("Error after", summary.error_after, "{:.1f}%"),
-        ("Drift from the source data", status.drift, "{:.4f}"),
+        ("Drift", status.drift, "{:.4f}"),
         ("Share from adaptation", status.adapted_share, "{:.0%}"),
         ("Stream order", "in use" if status.order_in_use else None, "{}"),
         ("Updates rolled back", status.rollbacks or None, "{:,}"),

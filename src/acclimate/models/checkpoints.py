@@ -30,6 +30,12 @@ class Description(pydantic.BaseModel):
     prepared: dict[str, Any] | None
 
 
+def check_name(path: str | os.PathLike[str]) -> None:
+    """Refuse a name under which a checkpoint could not be read back."""
+    if Path(path).suffix != ".safetensors":
+        raise AcclimateError(f"A checkpoint is a safetensors file; end {path} in .safetensors.")
+
+
 def save_checkpoint(path: str | os.PathLike[str], classifier: Classifier, training: dict[str, Any]) -> None:
     """Write `classifier`, with `training`, a JSON-able record of how it came about."""
     from acclimate.training.prepared import Prepared

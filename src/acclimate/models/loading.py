@@ -96,9 +96,9 @@ def _open_checkpoint(path: Path) -> Classifier:
             remedy = "an exported graph cannot adapt, so name the model that it was made from"
         raise AcclimateError(f"{path} does not say which model it is; {remedy}.")
     spec = description.architecture
-    # Any other name could lead to code, and only the user may name code.
     if not spec:
         raise AcclimateError(f"{path} holds a prepared network; name its model, and add --weights {path}.")
+    # Any other name could lead to code, and only the user may name code.
     if spec in ARCHITECTURES:
         classifier = ARCHITECTURES[spec].create(spec, len(description.classes))
     elif ":" not in spec and libraries.in_timm(spec):

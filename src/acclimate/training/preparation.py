@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from acclimate.engine.copies import private_copy
 from acclimate.engine.hardware import choose_device, neutral_modes
 from acclimate.errors import AcclimateError
-from acclimate.models.checkpoints import Description, read_description, restore, write_checkpoint
+from acclimate.models.checkpoints import Description, check_name, read_description, restore, write_checkpoint
 from acclimate.models.names import numbered
 from acclimate.training.loop import run_epochs
 from acclimate.training.objectives import objective_for
@@ -54,8 +54,7 @@ def save_prepared(prepared: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write what `prepare` returned as one checkpoint: weights, heads and summaries, and no images."""
     if not isinstance(prepared, Prepared):
         raise AcclimateError(f"Expected a prepared model, not {type(prepared).__name__}; call prepare first.")
-    if Path(path).suffix != ".safetensors":
-        raise AcclimateError(f"A checkpoint is a safetensors file; end {path} in .safetensors.")
+    check_name(path)
     classes = numbered(len(prepared.backbone.get_parameter(f"{prepared.head_name}.weight")))
     description = Description(
         architecture="", classes=classes, preprocessing=None, training={}, prepared=prepared.config

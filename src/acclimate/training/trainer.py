@@ -16,7 +16,7 @@ from acclimate.data.seeding import generator
 from acclimate.distributed import Team, data_parallel_team, worker_device
 from acclimate.errors import AcclimateError
 from acclimate.models import Classifier, load_model, new_model
-from acclimate.models.checkpoints import read_description, save_checkpoint
+from acclimate.models.checkpoints import check_name, read_description, save_checkpoint
 from acclimate.models.names import numbered
 from acclimate.training.batches import TrainingBatches
 from acclimate.training.inputs import images_digest, model_digest, outputs_for_labels
@@ -60,8 +60,7 @@ def train(
             raise AcclimateError(f"The output {target} is also an input; choose another file.")
     if target.is_dir():
         raise AcclimateError(f"The output {target} is a folder; name a .safetensors file.")
-    if target.suffix != ".safetensors":
-        raise AcclimateError(f"A checkpoint is a safetensors file; end {target} in .safetensors.")
+    check_name(target)
 
     images = dataset if isinstance(dataset, ImageSet) else load_dataset(os.fspath(dataset), "train")
     trained = pretrained or weights is not None or Path(architecture).is_file()

@@ -39,8 +39,7 @@ class Order(nn.Module):
         before, belief = self._filter(self.belief, evidence)
         after, _ = self._filter(uniform, evidence.flip(0))
         self.belief.copy_(belief)
-        after = after.flip(0)
-        prior = before * after
+        prior = before * after.flip(0)
         inside_run = prior.sum(1) > 0.5
         clear = inside_run & (lead[:, 0] > self.means[-1] - 1e-3)  # a saturated model's leads are all equal
         odds = self._odds_against_interruption(clear, p, prior)
