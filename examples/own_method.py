@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import acclimate
 from acclimate.parts.learner import Learner
-from acclimate.parts.losses import mean_where
+from acclimate.parts.masks import mean_where
 from acclimate.parts.statistics import Statistics
 
 

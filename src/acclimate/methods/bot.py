@@ -11,7 +11,8 @@ from torch import Tensor
 from acclimate.engine.network import Network
 from acclimate.methods.base import Fraction, GradientMethod
 from acclimate.parts.balance import ClassBalance
-from acclimate.parts.losses import entropy, mean_where
+from acclimate.parts.losses import entropy
+from acclimate.parts.masks import mean_where
 from acclimate.parts.statistics import Renormalisation
 
 

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from acclimate.engine.network import Network
 from acclimate.errors import OptionError
 from acclimate.methods.base import Fraction, GradientMethod
-from acclimate.parts.losses import entropy, mean_where
+from acclimate.parts.losses import entropy
+from acclimate.parts.masks import known_empty, mean_where
 
 
 class Eta(GradientMethod):
@@ -38,7 +39,7 @@ class Eta(GradientMethod):
         novel = ~started | (F.cosine_similarity(p, self.average[None]) < self._similarity_limit)
         kept = (margin > 0) & novel
         self.average.lerp_(mean_where(p, kept), kept.any() * torch.where(started, 0.1, 1.0))
-        if not self.learner.can_skip(kept):
+        if not known_empty(kept):
             gradient = self.regularised(self.learner.gradient(mean_where(margin.exp() * losses, kept)))
             self.learner.apply_gradient(gradient, self.rate(len(images)), kept)
         return logits

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from acclimate.engine.network import Network
 from acclimate.methods.base import Fraction, GradientMethod, below_top_layers
-from acclimate.parts.losses import entropy, mean_where
+from acclimate.parts.losses import entropy
+from acclimate.parts.masks import known_empty, mean_where
 from acclimate.parts.restart import Restart
 
 
@@ -46,7 +47,7 @@ class Sar(GradientMethod):
         logits = self.observe(images)
         first = entropy(logits)
         kept = first < limit
-        if learner.can_skip(kept):
+        if known_empty(kept):
             return logits
 
         ascent = learner.gradient(mean_where(first, kept))

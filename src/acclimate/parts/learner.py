@@ -11,6 +11,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from acclimate.parts import peers
+from acclimate.parts.masks import known_empty
 from acclimate.parts.weights import Weights
 
 if TYPE_CHECKING:
@@ -55,12 +56,8 @@ class Learner(Weights):
 
     def minimise(self, loss: Tensor, lr: float, kept: Tensor | None = None) -> None:
         """Take one step, unless `kept` selects no sample."""
-        if not self.can_skip(kept):
+        if not known_empty(kept):
             self.apply_gradient(self.gradient(loss), lr, kept)
-
-    def can_skip(self, kept: Tensor | None) -> bool:
-        """Whether the selection is known to be empty. Only a CPU can tell without waiting."""
-        return kept is not None and kept.is_cpu and not kept.any()
 
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of `loss`, laid out like `values`."""

@@ -30,8 +30,3 @@ def contrastive(projections: Tensor, temperature: float) -> Tensor:
     similarity = (unit @ unit.T / temperature).fill_diagonal_(-torch.inf)
     partner = torch.arange(count, device=unit.device).roll(count // 2)
     return F.cross_entropy(similarity, partner, reduction="none")
-
-
-def mean_where(values: Tensor, kept: Tensor) -> Tensor:
-    """The mean of the kept rows, and zero if there are none. Shapes stay fixed."""
-    return kept.to(values.dtype) @ values / kept.sum().clamp_min(1)

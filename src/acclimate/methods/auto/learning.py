@@ -8,6 +8,7 @@ from acclimate.methods.auto.spread import evenness
 from acclimate.methods.base import standard_rate
 from acclimate.parts.learner import Learner
 from acclimate.parts.losses import soft_likelihood_ratio
+from acclimate.parts.masks import known_empty
 
 IMAGES_PER_STEP = 48
 SOURCE_PULL = 0.01
@@ -35,7 +36,7 @@ class Learning(nn.Module):
             self.gradient.add_(self.learner.gradient(weights @ soft_likelihood_ratio(logits)))
             self.pending.add_(torch.stack([weights.sum(), balance * images]))
             due = self.pending[1] >= IMAGES_PER_STEP
-            if not self.learner.can_skip(due):
+            if not known_empty(due):
                 self.learner.apply_gradient(self.gradient / self.pending[0].clamp_min(1), self._rate, due)
                 self.gradient.mul_(~due)
                 self.pending.mul_(~due)
