@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,3 +17,15 @@ def data_dir():
     if "ACCLIMATE_DATA" not in os.environ:
         pytest.skip("ACCLIMATE_DATA is not set")
     return Path(os.environ["ACCLIMATE_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def read_images(data_dir):
+    """The last images of a stored file, normalised for a classifier, and their labels."""
+
+    def read(classifier, name, count):
+        data = np.load(data_dir / name)
+        images, labels = data["images"][-count:], data["labels"][-count:]
+        return classifier.preprocessing.normalise(images), torch.from_numpy(labels)
+
+    return read

@@ -111,6 +111,11 @@ def run(model, batches):
     return torch.cat([logits_of(model(batch)) for batch in batches])
 
 
+@torch.no_grad()
+def error(model, images, labels, batch=64):
+    return 100 * float((run(model, images.split(batch)).argmax(1) != labels).float().mean())
+
+
 def state(model):
     """The tensors that `save` writes."""
     with tempfile.TemporaryDirectory() as folder:

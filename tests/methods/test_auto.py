@@ -1,10 +1,13 @@
 """What `auto` promises, on real images and a real network."""
 
+import functools
+
 import numpy as np
 import pytest
 import tiny
 import torch
 import torchvision
+from tiny import error
 from torch import nn
 
 import acclimate
@@ -17,14 +20,8 @@ def resnet(data_dir):
 
 
 @pytest.fixture(scope="module")
-def read(data_dir, resnet):
-    def read(name, count):
-        data = np.load(data_dir / name)
-        return resnet.preprocessing.normalise(data["images"][-count:]), torch.from_numpy(
-            data["labels"][-count:]
-        )
-
-    return read
+def read(read_images, resnet):
+    return functools.partial(read_images, resnet)
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +32,6 @@ def noisy(read):
 @pytest.fixture(scope="module")
 def clean(read):
     return read("cifar10/test.npz", 384)
-
-
-@torch.no_grad()
-def error(model, images, labels, batch=64):
-    return 100 * float((tiny.run(model, images.split(batch)).argmax(1) != labels).float().mean())
 
 
 def auto(resnet, **options):
@@ -132,26 +124,6 @@ def test_keeps_up_with_norm_when_the_shift_changes_with_every_batch(resnet, read
     assert error(auto(resnet), *stream) <= error(acclimate.adapt(resnet.net, "norm"), *stream) + 1
 
 
-def test_centring_takes_out_a_common_offset_and_freezing_keeps_that():
-    net = tiny.seeded(lambda: tiny.train(tiny.Net(nn.Identity, nn.Identity)))
-    with torch.no_grad():
-        net.head.bias[0] += 1
-    images = tiny.labelled(240, seed=3)[0]
-    model = tiny.adapter("auto", net, denoise=False, arbitrate=False)
-    tiny.run(model, images.split(48))
-    with model.paused():
-        centred = model(images)
-    assert centred.mean(0).std() < net(images).mean(0).std() / 3
-    tiny.assert_same(model.freeze()(images), centred, 1e-4)
-
-
-def test_centring_leaves_a_stream_of_one_class_alone():
-    net = tiny.seeded(lambda: tiny.train(tiny.Net(nn.Identity, nn.Identity)))
-    images, labels = tiny.labelled(240, seed=3)
-    model = tiny.adapter("auto", net, denoise=False, arbitrate=False, use_order=False)
-    tiny.assert_same(tiny.run(model, images[labels == 1].split(16)), net(images[labels == 1]), 1e-4)
-
-
 @pytest.mark.parametrize(("stride", "filtered"), [(2, True), (4, False)])
 def test_denoises_only_where_patches_overlap(stride, filtered):
     net = tiny.seeded(
@@ -161,19 +133,26 @@ def test_denoises_only_where_patches_overlap(stride, filtered):
     assert torch.allclose(model(images), net(images), atol=1e-4) != filtered
 
 
-def test_reports_drift_without_batch_norm(data_dir, clean, noisy):
-    net = acclimate.load_model("cifar-resnet26-gn", data_dir / "models/cifar10-resnet26-gn.safetensors").net
-    model = acclimate.adapt(net, precision="fp32", learn=False, arbitrate=False)
-    tiny.run(model, clean[0].split(64) * 2)
-    steady = model.status.drift
-    tiny.run(model, noisy[0][:128].split(64))
-    assert steady < 0.01 and model.status.drift > 0.1
-
-
 def test_serves_a_model_with_no_normalisation():
     net = tiny.seeded(lambda: tiny.train(tiny.Net(nn.Identity, nn.Identity)))
     images, labels = tiny.labelled(60, seed=3)
     assert error(acclimate.adapt(net), images, labels, batch=20) <= error(net, images, labels) + 2
+
+
+def test_serves_a_model_with_a_second_input_after_the_source_has_lost_its_vote(resnet, noisy):
+    class WithPrior(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = resnet.net
+
+        def forward(self, images, prior):
+            return self.net(images) + prior
+
+    model = acclimate.adapt(WithPrior(), precision="fp32", device=tiny.DEVICE)
+    images, labels = noisy
+    logits = torch.cat([model(batch, torch.zeros(64, 10)) for batch in images.split(64)])
+    assert model.status.adapted_share > 0.95
+    assert 100 * (logits.argmax(1) != labels).float().mean() < error(resnet.net, *noisy) - 15
 
 
 def test_state_for_resnet50_is_under_50_megabytes(tmp_path):

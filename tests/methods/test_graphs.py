@@ -5,7 +5,7 @@ import functools
 import pytest
 import tiny
 import torch
-from by_hand import adapt, stream, tiny_net
+from by_hand import adapt, group_norm, stream, tiny_net
 from tiny import DEVICE
 from torch import nn
 from torch._dynamo import lookup_backend
@@ -106,6 +106,12 @@ def test_auto_has_a_graph_for_each_of_its_choices(replays):
     batches = [*shuffled.split(32), *images[labels.argsort(stable=True)].split(32)]
     status = assert_same_answers(tiny.model_for(), "auto", batches).status
     assert len(replays) > 1 and status.updates > graphs.PLAIN_RUNS and status.order_in_use
+
+
+def test_auto_replays_without_batch_norm_on_faint_images(replays):
+    batches = [batch * torch.tensor([1, 0.2]).repeat(8).view(-1, 1, 1, 1) for batch in stream(12)]
+    assert tiny.state(assert_same_answers(tiny_net(norm=group_norm), "auto", batches))["contrast.sums"][0] > 8
+    assert sum(replays) >= 4
 
 
 def test_other_shapes_bad_images_and_paused_calls_are_served_between_replays(replays):

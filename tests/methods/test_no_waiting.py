@@ -5,7 +5,8 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from by_hand import PIXELS, prepared, stream, tiny_net
+from by_hand import PIXELS, group_norm, prepared, stream, tiny_net
+from torch import nn
 
 from acclimate.engine.network import Runtime
 from acclimate.engine.outputs import Call
@@ -27,8 +28,9 @@ def meta_support(monkeypatch):
     monkeypatch.setattr(torch, "batch_norm_update_stats", lambda x, mean, variance, _: (mean, variance))
 
 
-def step_on_meta(name, *choices, **options):
-    net, images = prepared(name) if name in ("ttt", "ttt++", "cat3") else tiny_net(), stream(1, 2)[0]
+def step_on_meta(name, *choices, norm=nn.BatchNorm2d, **options):
+    net = prepared(name) if name in ("ttt", "ttt++", "cat3") else tiny_net(norm=norm)
+    images = stream(1, 2)[0]
     profile = probe(net, Call.of((images,), {}))
     random = Random(torch.device("cpu"), 0)
     random._device = META  # There is no meta generator.
@@ -67,8 +69,9 @@ def test_nor_do_the_others_without_the_part_that_selects():
     assert step_on_meta("cat3", alignment_weight=0).shape == (2, 4)
 
 
-def test_auto_waits_only_for_its_choices():
-    assert step_on_meta("auto", True, True, True).shape == (2, 4)
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, group_norm])
+def test_auto_waits_only_for_its_choices(norm):
+    assert step_on_meta("auto", True, True, True, norm=norm).shape == (2, 4)
 
 
 def test_a_step_that_waits_would_be_noticed():

@@ -56,9 +56,13 @@ class Call:
             args, kwargs = pytree.tree_map_only(Tensor, function, (args, kwargs))
         return Call(function(self.images), self.keyword, args, kwargs)
 
+    @property
+    def has_other_rows(self) -> bool:
+        """Whether another argument has a row for each image, which ties the model to the whole batch."""
+        return any(_has_rows(value, len(self.images)) for value in (*self.args, *self.kwargs.values()))
+
     def run(self, module: nn.Module, images: Tensor) -> Any:
-        others = [*self.args, *self.kwargs.values()]
-        if len(images) != len(self.images) and any(_has_rows(value, len(self.images)) for value in others):
+        if len(images) != len(self.images) and self.has_other_rows:
             raise AcclimateError(
                 "This method runs the model on batches of its own, so the model cannot take other "
                 "per-image inputs; use tent or bot."

@@ -11,11 +11,13 @@ from acclimate.engine.network import Network
 from acclimate.engine.norms import source_statistics
 from acclimate.methods.auto.arbiter import Arbiter
 from acclimate.methods.auto.centring import Centring
+from acclimate.methods.auto.contrast import Contrast
 from acclimate.methods.auto.denoising import Denoiser, find_stem
 from acclimate.methods.auto.drift import InputDrift
 from acclimate.methods.auto.learning import Learning
 from acclimate.methods.auto.neighbours import Neighbourhood, Neighbours
 from acclimate.methods.auto.order import Order
+from acclimate.methods.auto.signature import signatures
 from acclimate.methods.auto.spread import Spread, evenness
 from acclimate.methods.base import StatisticsMethod
 from acclimate.parts.statistics import Statistics
@@ -26,7 +28,7 @@ _CLEAR_DRIFT = 0.05
 
 
 class Auto(StatisticsMethod):
-    """Six ideas, each used where the model allows it, and each with a switch."""
+    """Seven ideas, each used where the model allows it, and each with a switch."""
 
     name = "auto"
     dense = True
@@ -35,6 +37,7 @@ class Auto(StatisticsMethod):
 
     denoise: bool = True
     neighbours: bool = True
+    restore_contrast: bool = True
     centre: bool = True
     learn: bool = True
     arbitrate: bool = True
@@ -47,20 +50,25 @@ class Auto(StatisticsMethod):
         self.denoiser = Denoiser(network, stem) if self.denoise and stem is not None else None
         self.memory = Neighbours(network) if self.neighbours and network.batch_norms else None
         self.input_drift = None if self.memory else InputDrift()
-        centres = self.centre and not network.batch_norms and not profile.dense
-        self.centring = Centring(profile.classes) if centres else None
+        unrenewable = not network.batch_norms and not profile.dense
+        # With no normalisation, any louder input looks more certain.
+        restores = self.restore_contrast and unrenewable and network.norms and len(profile.image_shape) == 3
+        self.contrast = Contrast(network.twin()) if restores else None
+        self.centring = Centring(profile.classes) if self.centre and unrenewable else None
         self.spread = Spread(profile.classes)
         self.learning = Learning(network, self.lr) if self.learn and network.affine_names() else None
         self.arbiter = Arbiter(network.twin()) if self.arbitrate else None
         self.order = None if profile.dense else Order(profile.classes)
 
     def predict(self, images: Tensor) -> Tensor:
-        source = self.arbiter.consult(images) if self.arbiter else None
-        adapted, _ = self._adapted(images, source)
-        adapted = adapted - self.centring.offset if self.centring else adapted
-        if self.arbiter is None or source is None:
-            return adapted
-        return self.arbiter.blend(adapted, source, len(images), self.statistics.first_layer_drift())
+        restored = self.contrast.restore(images) if self.contrast else images
+        source = self.arbiter.consult(restored) if self.arbiter else None
+        logits, _ = self._adapted(restored, source)
+        if self.arbiter and source is not None:
+            logits = self.arbiter.blend(logits, source, len(images), self.statistics.first_layer_drift())
+        if self.centring:
+            logits = logits - self.centring.offsets(signatures(images), logits, self._evenness(logits))[0]
+        return logits
 
     def choices(self) -> tuple[bool, ...]:
         """Whether learning, the source and the order can each matter to the next batch."""
@@ -72,21 +80,24 @@ class Auto(StatisticsMethod):
 
     def step(self, images: Tensor, *choices: bool) -> Tensor:
         learns, source_votes, follows_order = choices or self.choices()
-        source = self.arbiter.consult(images, sample=not source_votes) if self.arbiter else None
+        restored = self.contrast.follow(images) if self.contrast else images
+        source = self.arbiter.consult(restored, sample=not source_votes) if self.arbiter else None
         with torch.set_grad_enabled(learns):
-            adapted, neighbourhood = self._adapted(images, source)
+            adapted, neighbourhood = self._adapted(restored, source)
+        kinds = neighbourhood.signatures if neighbourhood else signatures(images)
         drift = self.statistics.first_layer_drift()
         self.statistics.follow(len(images))
         if self.input_drift:
-            self.input_drift.follow(images)
+            self.input_drift.follow(kinds)
         if self.denoiser:
             self.denoiser.follow()
-        if self.centring:
-            self.centring.follow(adapted.detach(), evenness(self.spread.counts_with(adapted, len(images))))
-            adapted = adapted - self.centring.offset
         logits = adapted.detach()
         if self.arbiter and source is not None:
             logits = self.arbiter.judge(logits, source, len(images), drift)
+        # After the arbiter, which would take the certainty that a shift lends to some classes for merit.
+        if self.centring:
+            offsets = self.centring.follow(kinds, logits, self._evenness(logits))
+            logits, adapted = logits - offsets, adapted - offsets
         labels = logits.unflatten(0, (len(images), -1)).mean(1).argmax(1)
         if self.order and self.use_order:
             self.order.measure(logits)
@@ -103,22 +114,23 @@ class Auto(StatisticsMethod):
     def frozen(self) -> tuple[Network, Statistics | None]:
         """Whichever of the two networks is ahead."""
         network = self.network.twin()
+        if self.centring:
+            self.centring.fold_into(network)
         if self._source_share() > 0.5:
             return network, None
         if self.learning:
             Weights(network, self.learning.learner.names).values.copy_(self.learning.learner.values)
         if self.denoiser:
             self.denoiser.fold_into(network)
-        if self.centring:
-            self.centring.fold_into(network)
         return network, self.statistics
 
     def report(self) -> dict[str, Any]:
         drift, source_share = self.statistics.drift(), self._source_share()
         fallen_back = source_share > 0.5 and drift is not None and drift > _CLEAR_DRIFT
+        corrections = [float(part.share) for part in (self.contrast, self.centring) if part]
         return {
             "drift": self.input_drift.value() if self.input_drift else drift,
-            "adapted_share": 1 - source_share,
+            "adapted_share": max([1 - source_share, *corrections]),
             "order_in_use": self.use_order and self.order is not None and bool(self.order.stickiness > 0),
             "alarms": ("fallen back to the source model",) if fallen_back else (),
         }
@@ -127,6 +139,9 @@ class Auto(StatisticsMethod):
         neighbourhood = self.memory.around(images, source, self.statistics) if self.memory else None
         with self.denoiser.applied() if self.denoiser else nullcontext():
             return self.network(images, neighbourhood or source_statistics), neighbourhood
+
+    def _evenness(self, logits: Tensor) -> Tensor:
+        return evenness(self.spread.counts_with(logits, len(logits)))
 
     def _source_share(self) -> float:
         return float(self.arbiter.source_share) if self.arbiter else 0.0

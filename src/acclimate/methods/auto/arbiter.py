@@ -32,7 +32,8 @@ class Arbiter(nn.Module):
 
     def consult(self, images: Tensor, sample: bool = False) -> Tensor:
         """The source's logits for the images, or for a sample of them."""
-        return self._source(images[:: _SAMPLE if sample else 1])
+        sample = sample and not self._source.runtime.call.has_other_rows
+        return self._source(images[::_SAMPLE] if sample else images)
 
     def judge(self, adapted: Tensor, source: Tensor, images: int, drift: Tensor) -> Tensor:
         """The blend of the two networks' logits, after which the batch counts as evidence."""

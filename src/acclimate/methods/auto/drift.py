@@ -17,11 +17,10 @@ class InputDrift(nn.Module):
         self.recent = nn.Buffer(torch.zeros(2, signature.LENGTH))
         self.images = nn.Buffer(torch.zeros(()))
 
-    def follow(self, images: Tensor) -> None:
-        rows = signature.signatures(images)
+    def follow(self, signatures: Tensor) -> None:
         starting = self.images < RECENT_IMAGES
-        self.images.clamp_(max=RECENT_IMAGES).add_(len(rows))
-        self.recent.lerp_(torch.stack([rows, rows**2]).mean(1), len(rows) / self.images)
+        self.images.clamp_(max=RECENT_IMAGES).add_(len(signatures))
+        self.recent.lerp_(torch.stack([signatures, signatures**2]).mean(1), len(signatures) / self.images)
         self.first.copy_(self.recent.where(starting, self.first))
 
     def value(self) -> float:
