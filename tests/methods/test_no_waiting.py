@@ -71,7 +71,7 @@ def test_nor_do_the_others_without_the_part_that_selects():
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, group_norm])
 def test_auto_waits_only_for_its_choices(norm):
-    assert step_on_meta("auto", True, True, True, norm=norm).shape == (2, 4)
+    assert step_on_meta("auto", *[True] * 4, norm=norm).shape == (2, 4)
 
 
 def test_a_step_that_waits_would_be_noticed():

@@ -71,17 +71,20 @@ class Auto(StatisticsMethod):
         return logits
 
     def choices(self) -> tuple[bool, ...]:
-        """Whether learning, the source and the order can each matter to the next batch."""
+        """Whether learning, a run of the source, its vote and the order can each matter to the next batch."""
         never = self.statistics.images.new_zeros((), dtype=torch.bool)
         learns = evenness(self.spread.counts) > 0 if self.learning else never
+        source_runs = self.arbiter.is_due() if self.arbiter else never
         source_votes = self.arbiter.matters() if self.arbiter else never
         follows_order = self.order.matters() if self.order and self.use_order else never
-        return tuple(torch.stack([learns, source_votes, follows_order]).tolist())
+        return tuple(torch.stack([learns, source_runs, source_votes, follows_order]).tolist())
 
     def step(self, images: Tensor, *choices: bool) -> Tensor:
-        learns, source_votes, follows_order = choices or self.choices()
+        learns, source_runs, source_votes, follows_order = choices or self.choices()
         restored = self.contrast.follow(images) if self.contrast else images
-        source = self.arbiter.consult(restored, sample=not source_votes) if self.arbiter else None
+        source = (
+            self.arbiter.consult(restored, sample=not source_votes) if self.arbiter and source_runs else None
+        )
         with torch.set_grad_enabled(learns):
             adapted, neighbourhood = self._adapted(restored, source)
         kinds = neighbourhood.signatures if neighbourhood else signatures(images)
@@ -94,6 +97,8 @@ class Auto(StatisticsMethod):
         logits = adapted.detach()
         if self.arbiter and source is not None:
             logits = self.arbiter.judge(logits, source, len(images), drift)
+        elif self.arbiter:
+            self.arbiter.pass_over(len(images))
         # After the arbiter, which would take the certainty that a shift lends to some classes for merit.
         if self.centring:
             offsets = self.centring.follow(kinds, logits, self._evenness(logits))

@@ -26,9 +26,18 @@ class Arbiter(nn.Module):
         #: Recent sums of the adapted entropy, the source's entropy, their agreement, and the images counted.
         self.sums = nn.Buffer(torch.zeros(4))
         self.source_share = nn.Buffer(torch.ones(()))
+        #: The images of the last batch that the source saw any of, and of those since.
+        self.waited = nn.Buffer(torch.zeros(2))
 
     def matters(self) -> Tensor:
         return self.source_share >= _NEGLIGIBLE
+
+    def is_due(self) -> Tensor:
+        """Whether the source must see the next batch. Sampling passes over some very small batches."""
+        return self.matters() | (self.waited.sum() >= _SAMPLE)
+
+    def pass_over(self, images: int) -> None:
+        self.waited[1] += images
 
     def consult(self, images: Tensor, sample: bool = False) -> Tensor:
         """The source's logits for the images, or for a sample of them."""
@@ -39,7 +48,8 @@ class Arbiter(nn.Module):
         """The blend of the two networks' logits, after which the batch counts as evidence."""
         sampled = len(source) < len(adapted)
         compared = adapted.unflatten(0, (images, -1))[::_SAMPLE].flatten(0, 1) if sampled else adapted
-        self.sums.copy_(self._with_evidence(compared, source, images))
+        self.sums.copy_(self._with_evidence(compared, source, images + self.waited[1]))
+        self.waited.zero_()[0] += images
         self.source_share.copy_(_source_share(self.sums, drift))
         return adapted if sampled else adapted.lerp(source, self.source_share)
 
@@ -47,7 +57,7 @@ class Arbiter(nn.Module):
         """The same without a trace, and never from a sample, so that the images' order cannot matter."""
         return adapted.lerp(source, _source_share(self._with_evidence(adapted, source, images), drift))
 
-    def _with_evidence(self, adapted: Tensor, source: Tensor, images: int) -> Tensor:
+    def _with_evidence(self, adapted: Tensor, source: Tensor, images: Tensor | int) -> Tensor:
         agreement = (adapted.argmax(1) == source.argmax(1)).float()
         rows = torch.stack([entropy(adapted), entropy(source), agreement, torch.ones_like(agreement)])
         return self.sums * 0.5 ** (images / _HALF_LIFE) + rows.mean(1) * images
