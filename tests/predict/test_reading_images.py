@@ -14,6 +14,8 @@ from acclimate.errors import AcclimateError
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 RGB = Image.fromarray(PIXELS)
 GREY = PIXELS[..., :1].repeat(3, 2)
+PALETTE = Image.fromarray(np.arange(6 * 9, dtype=np.uint8).reshape(6, 9))
+PALETTE.putpalette(PIXELS.tobytes())
 
 
 @pytest.mark.parametrize(
@@ -22,7 +24,7 @@ GREY = PIXELS[..., :1].repeat(3, 2)
         ("a.BMP", RGB, PIXELS),
         ("a.webp", RGB, PIXELS),
         ("rgba.png", RGB.convert("RGBA"), PIXELS),
-        ("palette.png", RGB.quantize(256), PIXELS),
+        ("palette.png", PALETTE, PIXELS),
         ("cmyk.tiff", RGB.convert("CMYK"), PIXELS),
         ("grey.png", Image.fromarray(PIXELS[..., 0]), GREY),
         ("deep.png", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), GREY),
