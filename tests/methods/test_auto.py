@@ -155,8 +155,8 @@ def test_serves_a_model_with_a_second_input_after_the_source_has_lost_its_vote(r
     assert 100 * (logits.argmax(1) != labels).float().mean() < error(resnet.net, *noisy) - 15
 
 
-@pytest.mark.parametrize("batch", [1, 2, 16])
-def test_a_source_that_has_lost_its_vote_sees_every_fourth_image(resnet, noisy, batch):
+@pytest.mark.parametrize("batch", [1, 2, 16, 128])
+def test_a_source_that_has_lost_its_vote_sees_every_fourth_image_or_sixteen(resnet, noisy, batch):
     seen = []
 
     class Counter(nn.Module):
@@ -167,8 +167,9 @@ def test_a_source_that_has_lost_its_vote_sees_every_fourth_image(resnet, noisy, 
     model = tiny.adapter("auto", nn.Sequential(resnet.net, Counter()), learn=False)
     tiny.run(model, noisy[0][:192].split(64))
     seen.clear()
-    tiny.run(model, noisy[0][192:224].split(batch))
-    assert sum(seen) == 32 + 32 // 4
+    count = max(32, batch)
+    tiny.run(model, noisy[0][192 : 192 + count].split(batch))
+    assert sum(seen) == count + min(count // 4, 16)
 
 
 def test_state_for_resnet50_is_under_50_megabytes(tmp_path):

@@ -97,7 +97,8 @@ def test_a_compiled_step_gives_the_same_answers(monkeypatch, method):
     models = [tiny.adapter(method, compile=DEVICE == "cuda"), tiny.adapter(method)]
     models[0]._runtime.compiling = DEVICE == "cpu"  # nothing is compiled under a tape
     tiny.assert_same(*[tiny.run(model, batches) for model in models], 1e-3)
-    assert 1 <= len(compiled) <= 2, "each pass is compiled whole"
+    passes = 3 if method == "auto" else 2  # the source's, the batch's, and that of the images learnt from
+    assert 1 <= len(compiled) <= passes, "each pass is compiled whole"
 
 
 def test_auto_has_a_graph_for_each_of_its_choices(replays):

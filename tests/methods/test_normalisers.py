@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from acclimate.parts.per_image import scale_and_shift
+from acclimate.parts.per_image import image_moments, scale_and_shift
 from acclimate.parts.statistics import _BlendedNorm, per_channel
 
 SHAPES = [(5, 3), (5, 3, 4, 2)]
@@ -25,6 +25,23 @@ def test_scale_and_shift_for_each_image(shape):
     x, scale, shift = inputs = drawn(shape, shape[:2], shape[:2])
     plain = x * per_channel(scale, x) + per_channel(shift, x)
     assert_same_values_and_gradients(scale_and_shift(x, scale, shift), plain, inputs)
+
+
+def test_scale_and_shift_keeps_the_channels_last_layout():
+    x, scale, shift = inputs = drawn((4, 3, 5, 6), (4, 3), (4, 3))
+    ours = scale_and_shift(x.contiguous(memory_format=torch.channels_last), scale, shift)
+    assert ours.is_contiguous(memory_format=torch.channels_last)
+    assert_same_values_and_gradients(ours, x * per_channel(scale, x) + per_channel(shift, x), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 4), (3, 4, 5, 5), (5, 64, 112, 112)])
+def test_image_moments_are_in_float32_and_leave_the_input_alone(shape, dtype):
+    x = (30 + torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(dtype)
+    exact = x.double().reshape(*shape[:2], -1)
+    expected = torch.stack([exact.mean(2), exact.square().mean(2)], 1).float()
+    torch.testing.assert_close(image_moments(x), expected, rtol=1e-5, atol=0)
+    assert torch.equal(x.double().view_as(exact), exact)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -36,11 +36,14 @@ def _featureless(images: Tensor) -> Tensor:
     """
     featureless = images.new_zeros((), dtype=torch.bool)
     if len(images) > 1:
-        featureless |= (images[1:] == images[0]).all()
+        featureless |= _constant(images, (0,))
     if images[0, 0].numel() > 1:
-        corner = images[:, :, *[slice(1)] * (images.ndim - 2)]
-        featureless |= (images == corner).all()
+        featureless |= _constant(images, tuple(range(2, images.ndim)))
     return featureless
+
+
+def _constant(images: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return (images.amax(axes) == images.amin(axes)).all()
 
 
 def all_finite(tensors: Iterable[Tensor]) -> Tensor:

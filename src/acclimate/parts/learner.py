@@ -66,7 +66,7 @@ class Learner(Weights):
         return peers.average(self.flatten(torch.autograd.grad(loss, self.tensors, materialize_grads=True)))
 
     @torch.no_grad()
-    def apply_gradient(self, gradient: Tensor, lr: float, kept: Tensor | None = None) -> None:
+    def apply_gradient(self, gradient: Tensor, lr: float | Tensor, kept: Tensor | None = None) -> None:
         # Momentum moves even on a zero gradient; the fused kernels can skip a step without a sync.
         skip = None if kept is None else (~kept.any()).float()
         before = None if self.step_scales is None else self.values.clone()

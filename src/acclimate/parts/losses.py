@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+#: The soft likelihood ratio gains nothing from a probability above this.
+SATURATED = 0.99
+
 
 def entropy(logits: Tensor) -> Tensor:
     return cross_entropy(logits, logits)
@@ -19,7 +22,7 @@ def symmetric_cross_entropy(first: Tensor, second: Tensor) -> Tensor:
 
 def soft_likelihood_ratio(logits: Tensor) -> Tensor:
     """Like entropy, but its gradient does not vanish on confident samples."""
-    p = logits.softmax(1).clamp(max=0.99)
+    p = logits.softmax(1).clamp(max=SATURATED)
     return -(p * (p / (1 - p) + 1e-5).log()).sum(1)
 
 

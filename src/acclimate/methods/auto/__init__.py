@@ -1,5 +1,6 @@
 """The default method: one configuration for every kind of stream. Each idea has a file of its own."""
 
+import functools
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from acclimate.engine.network import Network
-from acclimate.engine.norms import source_statistics
+from acclimate.engine.norms import Normaliser, source_statistics
 from acclimate.methods.auto.arbiter import Arbiter
 from acclimate.methods.auto.centring import Centring
 from acclimate.methods.auto.contrast import Contrast
@@ -79,14 +80,14 @@ class Auto(StatisticsMethod):
         follows_order = self.order.matters() if self.order and self.use_order else never
         return tuple(torch.stack([learns, source_runs, source_votes, follows_order]).tolist())
 
+    @torch.no_grad()
     def step(self, images: Tensor, *choices: bool) -> Tensor:
         learns, source_runs, source_votes, follows_order = choices or self.choices()
         restored = self.contrast.follow(images) if self.contrast else images
         source = (
             self.arbiter.consult(restored, sample=not source_votes) if self.arbiter and source_runs else None
         )
-        with torch.set_grad_enabled(learns):
-            adapted, neighbourhood = self._adapted(restored, source)
+        adapted, neighbourhood = self._adapted(restored, source)
         kinds = neighbourhood.signatures if neighbourhood else signatures(images)
         drift = self.statistics.first_layer_drift()
         self.statistics.follow(len(images))
@@ -94,7 +95,7 @@ class Auto(StatisticsMethod):
             self.input_drift.follow(kinds)
         if self.denoiser:
             self.denoiser.follow()
-        logits = adapted.detach()
+        logits, offsets = adapted, None
         if self.arbiter and source is not None:
             logits = self.arbiter.judge(logits, source, len(images), drift)
         elif self.arbiter:
@@ -110,8 +111,11 @@ class Auto(StatisticsMethod):
             source_share = self.arbiter.source_share if self.arbiter else logits.new_zeros(())
             logits, labels = self.order.follow(logits, source_share)
         self.spread.follow(logits, len(images))
+        if self.learning and learns:
+            rerun = functools.partial(self._rerun, restored, neighbourhood, offsets)
+            self.learning.learn(adapted.unflatten(0, (len(images), -1)), self.spread.counts, rerun)
         if self.learning:
-            self.learning.learn(adapted, self.spread.counts, len(images))
+            self.learning.relax(len(images))
         if self.memory and neighbourhood:
             self.memory.remember(neighbourhood, labels)
         return logits
@@ -142,8 +146,20 @@ class Auto(StatisticsMethod):
 
     def _adapted(self, images: Tensor, source: Tensor | None) -> tuple[Tensor, Neighbourhood | None]:
         neighbourhood = self.memory.around(images, source, self.statistics) if self.memory else None
+        return self._denoised(images, neighbourhood or source_statistics), neighbourhood
+
+    def _rerun(
+        self, images: Tensor, neighbourhood: Neighbourhood | None, offsets: Tensor | None, chosen: Tensor
+    ) -> Tensor:
+        """The adapted logits of the chosen images once more, for their gradients."""
+        logits = self._denoised(
+            images[chosen], neighbourhood.replay(chosen) if neighbourhood else source_statistics
+        )
+        return logits if offsets is None else logits - offsets[chosen]
+
+    def _denoised(self, images: Tensor, normaliser: Normaliser) -> Tensor:
         with self.denoiser.applied() if self.denoiser else nullcontext():
-            return self.network(images, neighbourhood or source_statistics), neighbourhood
+            return self.network(images, normaliser)
 
     def _evenness(self, logits: Tensor) -> Tensor:
         return evenness(self.spread.counts_with(logits, len(logits)))

@@ -7,8 +7,8 @@ from acclimate.engine.network import Network
 from acclimate.parts.losses import entropy
 
 _HALF_LIFE = 64
-#: Below this share the source does not vote, and sees only every `_SAMPLE`th image.
-_NEGLIGIBLE, _SAMPLE = 0.05, 4
+#: Below this share the source does not vote. It sees every `_SAMPLE`th image, or about `_ENOUGH` if fewer.
+_NEGLIGIBLE, _SAMPLE, _ENOUGH = 0.05, 4, 16
 #: A source that disagrees loses its vote between these drifts of the first layer. Far from its data it can be
 #: sure of one class.
 _FAR, _TOO_FAR = 0.2, 0.5
@@ -42,12 +42,12 @@ class Arbiter(nn.Module):
     def consult(self, images: Tensor, sample: bool = False) -> Tensor:
         """The source's logits for the images, or for a sample of them."""
         sample = sample and not self._source.runtime.call.has_other_rows
-        return self._source(images[::_SAMPLE] if sample else images)
+        return self._source(images[_sample(len(images))] if sample else images)
 
     def judge(self, adapted: Tensor, source: Tensor, images: int, drift: Tensor) -> Tensor:
         """The blend of the two networks' logits, after which the batch counts as evidence."""
         sampled = len(source) < len(adapted)
-        compared = adapted.unflatten(0, (images, -1))[::_SAMPLE].flatten(0, 1) if sampled else adapted
+        compared = adapted.unflatten(0, (images, -1))[_sample(images)].flatten(0, 1) if sampled else adapted
         self.sums.copy_(self._with_evidence(compared, source, images + self.waited[1]))
         self.waited.zero_()[0] += images
         self.source_share.copy_(_source_share(self.sums, drift))
@@ -61,6 +61,10 @@ class Arbiter(nn.Module):
         agreement = (adapted.argmax(1) == source.argmax(1)).float()
         rows = torch.stack([entropy(adapted), entropy(source), agreement, torch.ones_like(agreement)])
         return self.sums * 0.5 ** (images / _HALF_LIFE) + rows.mean(1) * images
+
+
+def _sample(images: int) -> slice:
+    return slice(None, None, max(_SAMPLE, images // _ENOUGH))
 
 
 def _source_share(sums: Tensor, drift: Tensor) -> Tensor:

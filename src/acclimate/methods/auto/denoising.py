@@ -116,5 +116,7 @@ class _FilteredConvolution(TorchFunctionMode):
         # Each image is a group of one wide convolution.
         count = len(images)
         biases = None if bias is None else bias.repeat(count)
-        maps = func(images.flatten(0, 1)[None], kernels, biases, stride, padding, dilation, count)
-        return maps[0].unflatten(0, (count, -1)).contiguous(memory_format=self._denoiser.layout)
+        layout = self._denoiser.layout
+        wide = images.flatten(0, 1)[None].contiguous(memory_format=layout)
+        maps = func(wide, kernels, biases, stride, padding, dilation, count)
+        return maps[0].unflatten(0, (count, -1)).contiguous(memory_format=layout)

@@ -1,43 +1,78 @@
 """Gradient steps that mean the same at any batch size, and stop when the classes are out of balance."""
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from acclimate.engine.network import Network
 from acclimate.methods.auto.spread import evenness
-from acclimate.methods.base import standard_rate
 from acclimate.parts.learner import Learner
-from acclimate.parts.losses import soft_likelihood_ratio
+from acclimate.parts.losses import SATURATED, soft_likelihood_ratio
 from acclimate.parts.masks import known_empty
 
 IMAGES_PER_STEP = 48
 SOURCE_PULL = 0.01
+#: Adam's rate is this over the gradient's norm, up to a limit. A step that suits a ViT ruins a steeper model.
+RATE_BY_NORM, MOST_RATE = 0.08, 4e-3
+MOMENTUM = 0.7
+#: The best image in `ONE_IN` of a batch is learnt from, if it is among the `BEST` of the `LATEST` too.
+ONE_IN, BEST, LATEST = 8, 16, 64
 
 
 class Learning(nn.Module):
-    """Sharpen confident predictions by training scales and shifts, always drifting back to the source."""
+    """Sharpen confident predictions by training scales and shifts, always drifting back to the source.
+
+    Certain answers give no gradient and doubtful ones mostly noise, so only a few images are learnt from.
+    """
 
     def __init__(self, network: Network, lr: float | None) -> None:
         super().__init__()
-        small = network.profile.small_images
-        self.learner = Learner(network, network.affine_names(), "adam" if small else "nesterov")
-        self._rate = 2 * standard_rate(network, self.learner.optimizer, 64) if lr is None else lr
+        self._runtime, self._lr = network.runtime, lr
+        self.learner = Learner(network, network.affine_names(), "adam", momentum=MOMENTUM)
         self.gradient = nn.Buffer(torch.zeros_like(self.learner.values))
-        #: The weight behind `gradient`, and the images.
+        #: The weight behind `gradient`, and the images seen meanwhile.
         self.pending = nn.Buffer(torch.zeros(2))
+        #: Of the latest images, newest first.
+        self.merits = nn.Buffer(torch.zeros(LATEST))
 
-    def learn(self, logits: Tensor, counts: Tensor, images: int) -> None:
-        """Learn from the network's own `logits`. `counts` are of recent predictions, by class."""
-        if logits.requires_grad:
-            confidence, labels = logits.detach().softmax(1).max(1)
-            balance, share = evenness(counts), images / len(logits)  # of an image, when rows are pixels
+    @torch.enable_grad()
+    def learn(self, logits: Tensor, counts: Tensor, rerun: Callable[[Tensor], Tensor]) -> None:
+        """Learn from the network's own `logits`, which are images × rows × classes.
+
+        `counts` are of recent predictions, by class. `rerun` gives the logits of some images, with gradients.
+        """
+        balance = evenness(counts)
+        confidence, labels = logits.softmax(2).max(2)
+        merits = balance * confidence**2 * (confidence < SATURATED)
+        chosen, worthy = self._choose(merits.mean(1))
+        if not known_empty(worthy):
+            # Rarity must not steer the choice: under skew, the rare predictions are mostly mistakes.
             rarity = (counts.mean().clamp_min(2) / counts[labels]).clamp(max=1)
-            weights = balance * share * confidence**2 * rarity
-            self.gradient.add_(self.learner.gradient(weights @ soft_likelihood_ratio(logits)))
-            self.pending.add_(torch.stack([weights.sum(), balance * images]))
-            due = self.pending[1] >= IMAGES_PER_STEP
-            if not known_empty(due):
-                self.learner.apply_gradient(self.gradient / self.pending[0].clamp_min(1), self._rate, due)
-                self.gradient.mul_(~due)
-                self.pending.mul_(~due)
+            weights = ((merits * rarity)[chosen] * worthy[:, None]).flatten() / logits.shape[1]
+            self.gradient.add_(self.learner.gradient(weights @ soft_likelihood_ratio(rerun(chosen))))
+            self.pending[0] += weights.sum()
+        self.pending[1] += balance * len(logits)
+        self._step_if((self.pending[1] >= IMAGES_PER_STEP) & (self.pending[0] > 0))
+
+    def relax(self, images: int) -> None:
         self.learner.values.lerp_(self.learner.source, 1 - (1 - SOURCE_PULL) ** (images / 64))
+
+    def _choose(self, merits: Tensor) -> tuple[Tensor, Tensor]:
+        """The images to run again, and which of those count."""
+        self.merits.copy_(torch.cat([merits.flip(0), self.merits])[:LATEST])
+        best, chosen = merits.topk(math.ceil(len(merits) / ONE_IN))
+        worthy = (best > 0) & (best >= self.merits.topk(BEST).values[-1])
+        if self._runtime.call.has_other_rows:  # They must stay in line with the images.
+            everyone = torch.arange(len(merits), device=merits.device)
+            return everyone, torch.isin(everyone, chosen.where(worthy, -1))
+        return chosen, worthy
+
+    def _step_if(self, due: Tensor) -> None:
+        if not known_empty(due):
+            gradient = self.gradient / self.pending[0].clamp_min(1)
+            rate = (RATE_BY_NORM / gradient.norm()).clamp(max=MOST_RATE) if self._lr is None else self._lr
+            self.learner.apply_gradient(gradient, rate, due)
+            self.gradient.mul_(~due)
+            self.pending.mul_(~due)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.engine.network import Network
-from acclimate.engine.norms import BatchNorm, source_statistics
+from acclimate.engine.norms import BatchNorm, Normaliser, source_statistics
 from acclimate.methods.auto import signature
-from acclimate.parts.per_image import image_moments, scale_and_shift
+from acclimate.parts.per_image import image_moments, normalise_each
 from acclimate.parts.statistics import Statistics
 
 MOST_IMAGES = 1024
@@ -50,25 +50,40 @@ class Neighbourhood:
     trust: dict[str, Tensor]
     statistics: Statistics
     own_moments: list[tuple[BatchNorm, Tensor]] = field(default_factory=list)
+    #: The means and inverse deviations that each image was given, for each call of each layer.
+    given: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
     def __call__(self, layer: BatchNorm, x: Tensor) -> Tensor:
-        count = len(self.signatures)
-        if len(x) % count:
-            return source_statistics(layer, x)
-        if len(x) > count:  # tokens or windows, folded into the batch
-            return self(layer, x.unflatten(0, (count, -1)).movedim(1, 2)).movedim(2, 1).flatten(0, 1)
-        with torch.autocast(x.device.type, enabled=False):
-            own = image_moments(x)
-            self.own_moments.append((layer, own))
-            mixed = (self.batch_weights @ own.flatten(1)).view_as(own) + self.remembered[:, :, layer.span]
-            mean, squares = mixed.unbind(1)
-            squares.addcmul_(mean, mean, value=-1).clamp_(min=0).add_(layer.eps).log_()
-            # Both rows, now means and log variances, move together: on a GPU each operation has its price.
-            moments = self.source[:, layer.span].lerp(mixed, self.trust[layer.name])
-            typical = moments.mean(0)
-            self.statistics.note(layer, x, typical[0], typical[1].exp() - layer.eps)
-            scale = layer.module.weight * (moments[:, 1] * -0.5).exp()
-            return scale_and_shift(x, scale, layer.module.bias.addcmul(moments[:, 0], scale, value=-1))
+        return normalise_each(layer, x, len(self.signatures), self._moments)
+
+    def replay(self, chosen: Tensor) -> Normaliser:
+        """For one more pass over the chosen images, which are normalised as they were in the batch."""
+        left = {name: calls.copy() for name, calls in self.given.items()}
+
+        def moments(layer: BatchNorm, x: Tensor) -> tuple[Tensor, Tensor]:
+            mean, inverse_deviation = left[layer.name].pop(0)
+            return mean[chosen], inverse_deviation[chosen]
+
+        def normalise(layer: BatchNorm, x: Tensor) -> Tensor:
+            if not left.get(layer.name):  # Its rows were not those of the images.
+                return source_statistics(layer, x)
+            return normalise_each(layer, x, len(chosen), moments)
+
+        return normalise
+
+    def _moments(self, layer: BatchNorm, x: Tensor) -> tuple[Tensor, Tensor]:
+        own = image_moments(x)
+        self.own_moments.append((layer, own))
+        mixed = (self.batch_weights @ own.flatten(1)).view_as(own) + self.remembered[:, :, layer.span]
+        mean, squares = mixed.unbind(1)
+        squares.addcmul_(mean, mean, value=-1).clamp_(min=0).add_(layer.eps).log_()
+        # Both rows, now means and log variances, move together: on a GPU each operation has its price.
+        moments = self.source[:, layer.span].lerp(mixed, self.trust[layer.name])
+        typical = moments.mean(0)
+        self.statistics.note(layer, x, typical[0], typical[1].exp() - layer.eps)
+        given = moments[:, 0], (moments[:, 1] * -0.5).exp()
+        self.given.setdefault(layer.name, []).append(given)
+        return given
 
 
 class Neighbours(nn.Module):

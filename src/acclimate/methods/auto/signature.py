@@ -18,7 +18,8 @@ def signatures(images: Tensor) -> Tensor:
     # Normalised inputs span about four units, and the floors suit a span of one.
     images = images.contiguous() / 4
     brightness = images.mean(1, keepdim=True)
-    contrast = (brightness.std((1, 2, 3)) + MEAN_FLOOR).log()
+    variance = (brightness - brightness.mean((2, 3), keepdim=True)).square_().mean((1, 2, 3))  # std is slower
+    contrast = (variance.sqrt() + MEAN_FLOOR).log()
     return torch.cat(
         [_detail(brightness), _detail(images - brightness), contrast[:, None] * CONTRAST_WEIGHT], 1
     )

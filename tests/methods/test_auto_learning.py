@@ -1,0 +1,89 @@
+"""Which images `auto` learns from, and how far a step goes."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+from torch import nn
+
+import acclimate
+from acclimate.methods.auto import Auto
+
+
+@pytest.fixture(scope="module")
+def resnet(data_dir):
+    return acclimate.load_model("cifar-resnet26-gn", data_dir / "models/cifar10-resnet26-gn.safetensors")
+
+
+@pytest.fixture(scope="module")
+def blurred(read_images, resnet):
+    return read_images(resnet, "gauntlet/16-gaussian_blur.npz", 768)
+
+
+def only_learning(net, **options):
+    return tiny.adapter("auto", net, denoise=False, restore_contrast=False, centre=False, **options)
+
+
+def test_learning_pays(resnet, blurred):
+    assert tiny.error(only_learning(resnet.net), *blurred) < tiny.error(resnet.net, *blurred) - 3
+
+
+def test_a_steep_model_gets_smaller_steps(resnet, blurred):
+    """The same function, with scales and shifts a fiftieth the size."""
+    steep = copy.deepcopy(resnet.net).requires_grad_(False)
+    for name, parameter in steep.named_parameters():
+        if name.startswith("layer"):
+            parameter *= 50 if ".conv" in name else 1 / 50
+    stream = [part[:384] for part in blurred]
+    source = tiny.error(steep, *stream)
+    assert source == pytest.approx(tiny.error(resnet.net, *stream), abs=0.3)
+    assert tiny.error(only_learning(steep), *stream) < source
+    assert tiny.error(only_learning(steep, lr=4e-3), *stream) > source + 10
+
+
+@pytest.mark.parametrize(("batch", "least", "most"), [(1, 16, 40), (64, 16, 16), (128, 16, 16)])
+def test_only_a_few_images_are_run_with_gradients(resnet, blurred, batch, least, most):
+    learnt_from = []
+
+    class Counter(nn.Module):
+        def forward(self, logits):
+            learnt_from.append(len(logits) * logits.requires_grad)
+            return logits
+
+    model = only_learning(nn.Sequential(resnet.net, Counter()), arbitrate=False, use_order=False)
+    tiny.run(model, blurred[0][:384].split(64))
+    learnt_from.clear()
+    tiny.run(model, blurred[0][384:512].split(batch))
+    assert least <= sum(learnt_from) <= most
+
+
+class Irregular(tiny.Net):
+    """One BatchNorm is called twice, one sees tokens folded into the batch, and one sees no images."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.of_tokens, self.of_queries = nn.BatchNorm2d(3), nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+        self.queries = nn.Parameter(torch.randn(6, 3))
+
+    def forward(self, x):
+        offset = self.of_queries(self.queries).mean(0)
+        x = self.shared(self.shared(x).relu()).movedim(1, -1)
+        return super().forward(self.of_tokens(x.flatten(0, 2)).view_as(x).movedim(-1, 1)) + offset
+
+
+@pytest.mark.parametrize("kind", [tiny.Net, Irregular])
+def test_the_images_learnt_from_get_the_logits_that_they_had_in_their_batch(monkeypatch, kind):
+    reruns, rerun = [], Auto._rerun
+
+    def watched(self, *args):
+        reruns.append((args[-1], rerun(self, *args)))
+        return reruns[-1][1]
+
+    monkeypatch.setattr(Auto, "_rerun", watched)
+    model = tiny.adapter("auto", tiny.model_for(kind=kind), arbitrate=False, use_order=False)
+    for batch in tiny.stream(4, 16):
+        logits = model(batch)
+        chosen, again = reruns.pop()
+        assert len(chosen) == 2
+        tiny.assert_same(again.detach().cpu(), logits[chosen.cpu()], 1e-4)
