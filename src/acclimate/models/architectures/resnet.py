@@ -46,7 +46,8 @@ class BasicBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        out += pad_channels(x[:, :, ::2, ::2], self.padding, self.padding) if self.padding else x
+        # Every other pixel. A slice's gradient would come back in the wrong layout, which is slow.
+        out += pad_channels(F.avg_pool2d(x, 1, 2), self.padding, self.padding) if self.padding else x
         return out.relu_()
 
 
