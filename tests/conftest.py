@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+import acclimate
+
 # The models here are tiny; one thread each lets test workers share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -29,3 +31,8 @@ def read_images(data_dir):
         return classifier.preprocessing.normalise(images), torch.from_numpy(labels)
 
     return read
+
+
+@pytest.fixture(scope="session")
+def gn_resnet(data_dir):
+    return acclimate.load_model("cifar-resnet26-gn", data_dir / "models/cifar10-resnet26-gn.safetensors")

@@ -7,43 +7,37 @@ import tiny
 import torch
 from torch import nn
 
-import acclimate
 from acclimate.methods.auto import Auto
 
 
 @pytest.fixture(scope="module")
-def resnet(data_dir):
-    return acclimate.load_model("cifar-resnet26-gn", data_dir / "models/cifar10-resnet26-gn.safetensors")
-
-
-@pytest.fixture(scope="module")
-def blurred(read_images, resnet):
-    return read_images(resnet, "gauntlet/16-gaussian_blur.npz", 768)
+def blurred(read_images, gn_resnet):
+    return read_images(gn_resnet, "gauntlet/16-gaussian_blur.npz", 768)
 
 
 def only_learning(net, **options):
     return tiny.adapter("auto", net, denoise=False, restore_contrast=False, centre=False, **options)
 
 
-def test_learning_pays(resnet, blurred):
-    assert tiny.error(only_learning(resnet.net), *blurred) < tiny.error(resnet.net, *blurred) - 3
+def test_learning_pays(gn_resnet, blurred):
+    assert tiny.error(only_learning(gn_resnet.net), *blurred) < tiny.error(gn_resnet.net, *blurred) - 3
 
 
-def test_a_steep_model_gets_smaller_steps(resnet, blurred):
+def test_a_steep_model_gets_smaller_steps(gn_resnet, blurred):
     """The same function, with scales and shifts a fiftieth the size."""
-    steep = copy.deepcopy(resnet.net).requires_grad_(False)
+    steep = copy.deepcopy(gn_resnet.net).requires_grad_(False)
     for name, parameter in steep.named_parameters():
         if name.startswith("layer"):
             parameter *= 50 if ".conv" in name else 1 / 50
     stream = [part[:384] for part in blurred]
     source = tiny.error(steep, *stream)
-    assert source == pytest.approx(tiny.error(resnet.net, *stream), abs=0.3)
+    assert source == pytest.approx(tiny.error(gn_resnet.net, *stream), abs=0.3)
     assert tiny.error(only_learning(steep), *stream) < source
     assert tiny.error(only_learning(steep, lr=4e-3), *stream) > source + 10
 
 
 @pytest.mark.parametrize(("batch", "least", "most"), [(1, 16, 40), (64, 16, 16), (128, 16, 16)])
-def test_only_a_few_images_are_run_with_gradients(resnet, blurred, batch, least, most):
+def test_only_a_few_images_are_run_with_gradients(gn_resnet, blurred, batch, least, most):
     learnt_from = []
 
     class Counter(nn.Module):
@@ -51,7 +45,7 @@ def test_only_a_few_images_are_run_with_gradients(resnet, blurred, batch, least,
             learnt_from.append(len(logits) * logits.requires_grad)
             return logits
 
-    model = only_learning(nn.Sequential(resnet.net, Counter()), arbitrate=False, use_order=False)
+    model = only_learning(nn.Sequential(gn_resnet.net, Counter()), arbitrate=False, use_order=False)
     tiny.run(model, blurred[0][:384].split(64))
     learnt_from.clear()
     tiny.run(model, blurred[0][384:512].split(batch))

@@ -6,28 +6,22 @@ import tiny
 import torch
 from torch import nn
 
-import acclimate
 from acclimate.methods.auto import centring, signature
 
 
 @pytest.fixture(scope="module")
-def resnet(data_dir):
-    return acclimate.load_model("cifar-resnet26-gn", data_dir / "models/cifar10-resnet26-gn.safetensors")
+def clean(read_images, gn_resnet):
+    return read_images(gn_resnet, "cifar10/test.npz", 384)
 
 
 @pytest.fixture(scope="module")
-def clean(read_images, resnet):
-    return read_images(resnet, "cifar10/test.npz", 384)
+def blurred(read_images, gn_resnet):
+    return read_images(gn_resnet, "gauntlet/16-gaussian_blur.npz", 640)
 
 
-@pytest.fixture(scope="module")
-def blurred(read_images, resnet):
-    return read_images(resnet, "gauntlet/16-gaussian_blur.npz", 640)
-
-
-def auto(resnet, net=None, **options):
-    pixels = {"mean": resnet.preprocessing.mean, "std": resnet.preprocessing.std}
-    return tiny.adapter("auto", net or resnet.net, **pixels, **options)
+def auto(gn_resnet, net=None, **options):
+    pixels = {"mean": gn_resnet.preprocessing.mean, "std": gn_resnet.preprocessing.std}
+    return tiny.adapter("auto", net or gn_resnet.net, **pixels, **options)
 
 
 def with_contrast(images, factor):
@@ -38,48 +32,52 @@ def hazy(images):
     return 0.15 * images + 0.5
 
 
-def test_restores_hazy_images_and_says_so(resnet, clean):
-    stream, model = (hazy(clean[0]), clean[1]), auto(resnet)
-    assert tiny.error(model, *stream) < tiny.error(auto(resnet, restore_contrast=False), *stream) - 15
+def test_restores_hazy_images_and_says_so(gn_resnet, clean):
+    stream, model = (hazy(clean[0]), clean[1]), auto(gn_resnet)
+    assert tiny.error(model, *stream) < tiny.error(auto(gn_resnet, restore_contrast=False), *stream) - 15
     assert model.status.adapted_share > 0.9
     with model.paused():
-        assert tiny.error(model, *stream) < tiny.error(resnet.net, *stream) - 15
+        assert tiny.error(model, *stream) < tiny.error(gn_resnet.net, *stream) - 15
 
 
-def test_restores_only_the_faint_images_of_a_batch(resnet, clean):
+def test_restores_only_the_faint_images_of_a_batch(gn_resnet, clean):
     images = torch.stack([clean[0][:64], hazy(clean[0][64:128])], 1).flatten(0, 1)
-    model = auto(resnet, denoise=False, centre=False, learn=False)
-    changed = (tiny.run(model, images.split(32)) - resnet.net(images)).abs().amax(1) > 1e-2
+    model = auto(gn_resnet, denoise=False, centre=False, learn=False)
+    changed = (tiny.run(model, images.split(32)) - gn_resnet.net(images)).abs().amax(1) > 1e-2
     assert changed[1::2].all() and changed[::2].sum() <= 3
 
 
-def test_leaves_faint_images_alone_if_the_model_was_made_for_them(resnet, clean):
+def test_leaves_faint_images_alone_if_the_model_was_made_for_them(gn_resnet, clean):
     class Amplifier(nn.Module):
         def forward(self, images):
             return with_contrast(images, 6.0)
 
-    net, images = nn.Sequential(Amplifier(), resnet.net), with_contrast(clean[0][:192], 1 / 6)
-    model = auto(resnet, net, denoise=False, centre=False, learn=False)
+    net, images = nn.Sequential(Amplifier(), gn_resnet.net), with_contrast(clean[0][:192], 1 / 6)
+    model = auto(gn_resnet, net, denoise=False, centre=False, learn=False)
     tiny.assert_same(tiny.run(model, images.split(32)), net(images), 1e-3)
 
 
-def test_centring_pays_on_a_mixture_of_shifts(resnet, read_images):
+def test_centring_pays_on_a_mixture_of_shifts(gn_resnet, read_images):
     shifts = [
-        read_images(resnet, f"gauntlet/{name}.npz", 384) for name in ("15-speckle_noise", "16-gaussian_blur")
+        read_images(gn_resnet, f"gauntlet/{name}.npz", 384)
+        for name in ("15-speckle_noise", "16-gaussian_blur")
     ]
     stream = [torch.stack(parts, 1).flatten(0, 1) for parts in zip(*shifts, strict=True)]
-    assert tiny.error(auto(resnet, denoise=False, learn=False), *stream) < tiny.error(resnet.net, *stream) - 2
+    assert (
+        tiny.error(auto(gn_resnet, denoise=False, learn=False), *stream)
+        < tiny.error(gn_resnet.net, *stream) - 2
+    )
 
 
-def test_clean_images_keep_their_classes(resnet, clean):
-    assert tiny.error(auto(resnet), *clean) <= tiny.error(resnet.net, *clean) + 0.3
+def test_clean_images_keep_their_classes(gn_resnet, clean):
+    assert tiny.error(auto(gn_resnet), *clean) <= tiny.error(gn_resnet.net, *clean) + 0.3
 
 
-def test_reports_drift(resnet, clean, read_images):
-    model = auto(resnet, learn=False, arbitrate=False)
+def test_reports_drift(gn_resnet, clean, read_images):
+    model = auto(gn_resnet, learn=False, arbitrate=False)
     tiny.run(model, clean[0].split(64) * 2)
     steady = model.status.drift
-    tiny.run(model, read_images(resnet, "gauntlet/15-speckle_noise.npz", 128)[0].split(64))
+    tiny.run(model, read_images(gn_resnet, "gauntlet/15-speckle_noise.npz", 128)[0].split(64))
     assert steady < 0.01 and model.status.drift > 0.1
 
 
@@ -111,15 +109,15 @@ def test_a_class_that_has_a_kind_of_image_to_itself_is_mostly_kept():
 
 
 @pytest.mark.parametrize("arbitrate", [True, False])
-def test_freezing_keeps_the_mean_offset(resnet, blurred, arbitrate):
+def test_freezing_keeps_the_mean_offset(gn_resnet, blurred, arbitrate):
     images = blurred[0][:192]
-    model = auto(resnet, denoise=False, restore_contrast=False, learn=False, arbitrate=arbitrate)
-    removed = (resnet.net(images) - tiny.run(model, images.split(64))).mean(0)
+    model = auto(gn_resnet, denoise=False, restore_contrast=False, learn=False, arbitrate=arbitrate)
+    removed = (gn_resnet.net(images) - tiny.run(model, images.split(64))).mean(0)
     assert removed.abs().max() > 0.3
-    tiny.assert_same(model.freeze()(images), resnet.net(images) - removed, 1e-3)
+    tiny.assert_same(model.freeze()(images), gn_resnet.net(images) - removed, 1e-3)
 
 
-def test_centring_leaves_a_stream_of_one_class_alone(resnet, blurred):
+def test_centring_leaves_a_stream_of_one_class_alone(gn_resnet, blurred):
     images = blurred[0][blurred[1] == 8]
-    model = auto(resnet, denoise=False, restore_contrast=False, arbitrate=False, use_order=False)
-    tiny.assert_same(tiny.run(model, images.split(32)), resnet.net(images), 1e-3)
+    model = auto(gn_resnet, denoise=False, restore_contrast=False, arbitrate=False, use_order=False)
+    tiny.assert_same(tiny.run(model, images.split(32)), gn_resnet.net(images), 1e-3)
