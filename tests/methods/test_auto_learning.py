@@ -81,3 +81,24 @@ def test_the_images_learnt_from_get_the_logits_that_they_had_in_their_batch(monk
         chosen, again = reruns.pop()
         assert len(chosen) == 2
         tiny.assert_same(again.detach().cpu(), logits[chosen.cpu()], 1e-4)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_two_classes_that_are_hard_to_tell_apart_keep_their_boundary(gn_resnet, read_images, seed):
+    net = copy.deepcopy(gn_resnet.net)
+    net.fc.weight, net.fc.bias = (nn.Parameter(values[[3, 5]]) for values in (net.fc.weight, net.fc.bias))
+    images, labels = read_images(gn_resnet, "cifar10/test.npz", 7000)
+    pets = ((labels == 3) | (labels == 5)).nonzero()[:, 0]
+    pets = pets[torch.randperm(len(pets), generator=torch.Generator().manual_seed(seed))]
+    stream = images[pets], labels[pets] == 5
+    assert tiny.error(only_learning(net, arbitrate=False), *stream) < tiny.error(net, *stream) + 1
+
+
+@pytest.mark.parametrize("batch", [4, 64])
+def test_what_was_learnt_without_batch_norm_ends_with_its_shift(gn_resnet, blurred, read_images, batch):
+    model = only_learning(gn_resnet.net, arbitrate=False, use_order=False)
+    clean = read_images(gn_resnet, "cifar10/test.npz", 64)[0]
+    tiny.run(model, blurred[0][:384].split(64))
+    with model.paused():
+        assert (model(clean) - gn_resnet.net(clean)).abs().max() > 1
+    tiny.assert_same(tiny.run(model, clean.split(batch))[-16:], gn_resnet.net(clean[-16:]), 1e-3)

@@ -62,13 +62,14 @@ class Auto(StatisticsMethod):
         self.order = None if profile.dense else Order(profile.classes)
 
     def predict(self, images: Tensor) -> Tensor:
+        kinds = signatures(images)
         restored = self.contrast.restore(images) if self.contrast else images
         source = self.arbiter.consult(restored) if self.arbiter else None
-        logits, _ = self._adapted(restored, source)
+        logits, _ = self._adapted(restored, kinds, source)
         if self.arbiter and source is not None:
             logits = self.arbiter.blend(logits, source, len(images), self.statistics.first_layer_drift())
         if self.centring:
-            logits = logits - self.centring.offsets(signatures(images), logits, self._evenness(logits))[0]
+            logits = logits - self.centring.offsets(kinds, logits, self._evenness(logits))[0]
         return logits
 
     def choices(self) -> tuple[bool, ...]:
@@ -83,19 +84,21 @@ class Auto(StatisticsMethod):
     @torch.no_grad()
     def step(self, images: Tensor, *choices: bool) -> Tensor:
         learns, source_runs, source_votes, follows_order = choices or self.choices()
+        kinds = signatures(images)
+        if self.input_drift:
+            changed = self.input_drift.follow(kinds)
+            if self.learning:
+                self.learning.forget_if(changed)
         restored = self.contrast.follow(images) if self.contrast else images
         source = (
             self.arbiter.consult(restored, sample=not source_votes) if self.arbiter and source_runs else None
         )
-        adapted, neighbourhood = self._adapted(restored, source)
-        kinds = neighbourhood.signatures if neighbourhood else signatures(images)
+        adapted, neighbourhood = self._adapted(restored, kinds, source)
         drift = self.statistics.first_layer_drift()
         self.statistics.follow(len(images))
-        if self.input_drift:
-            self.input_drift.follow(kinds)
         if self.denoiser:
             self.denoiser.follow()
-        logits, offsets = adapted, None
+        logits = adapted
         if self.arbiter and source is not None:
             logits = self.arbiter.judge(logits, source, len(images), drift)
         elif self.arbiter:
@@ -112,7 +115,7 @@ class Auto(StatisticsMethod):
             logits, labels = self.order.follow(logits, source_share)
         self.spread.follow(logits, len(images))
         if self.learning and learns:
-            rerun = functools.partial(self._rerun, restored, neighbourhood, offsets)
+            rerun = functools.partial(self._rerun, restored, neighbourhood)
             self.learning.learn(adapted.unflatten(0, (len(images), -1)), self.spread.counts, rerun)
         if self.learning:
             self.learning.relax(len(images))
@@ -144,18 +147,16 @@ class Auto(StatisticsMethod):
             "alarms": ("fallen back to the source model",) if fallen_back else (),
         }
 
-    def _adapted(self, images: Tensor, source: Tensor | None) -> tuple[Tensor, Neighbourhood | None]:
-        neighbourhood = self.memory.around(images, source, self.statistics) if self.memory else None
+    def _adapted(
+        self, images: Tensor, kinds: Tensor, source: Tensor | None
+    ) -> tuple[Tensor, Neighbourhood | None]:
+        neighbourhood = self.memory.around(kinds, source, self.statistics) if self.memory else None
         return self._denoised(images, neighbourhood or source_statistics), neighbourhood
 
-    def _rerun(
-        self, images: Tensor, neighbourhood: Neighbourhood | None, offsets: Tensor | None, chosen: Tensor
-    ) -> Tensor:
+    def _rerun(self, images: Tensor, neighbourhood: Neighbourhood | None, chosen: Tensor) -> Tensor:
         """The adapted logits of the chosen images once more, for their gradients."""
-        logits = self._denoised(
-            images[chosen], neighbourhood.replay(chosen) if neighbourhood else source_statistics
-        )
-        return logits if offsets is None else logits - offsets[chosen]
+        normaliser = neighbourhood.replay(chosen) if neighbourhood else source_statistics
+        return self._denoised(images[chosen], normaliser)
 
     def _denoised(self, images: Tensor, normaliser: Normaliser) -> Tensor:
         with self.denoiser.applied() if self.denoiser else nullcontext():

@@ -14,9 +14,13 @@ from acclimate.parts.masks import known_empty
 
 IMAGES_PER_STEP = 48
 SOURCE_PULL = 0.01
-#: Adam's rate is this over the gradient's norm, up to a limit. A step that suits a ViT ruins a steeper model.
+#: Adam's rate is this over the gradient's norm, up to a limit. A step that suits a ViT harms a steeper model.
 RATE_BY_NORM, MOST_RATE = 0.08, 4e-3
+#: With fewer classes the rate is lower, since a noisy step then moves the boundary of most images.
+MANY_CLASSES = 10
 MOMENTUM = 0.7
+#: In units of weight, each about one image learnt from.
+PUSH_HALF_LIFE = 16
 #: The best image in `ONE_IN` of a batch is learnt from, if it is among the `BEST` of the `LATEST` too.
 ONE_IN, BEST, LATEST = 8, 16, 64
 
@@ -30,10 +34,13 @@ class Learning(nn.Module):
     def __init__(self, network: Network, lr: float | None) -> None:
         super().__init__()
         self._runtime, self._lr = network.runtime, lr
+        self._caution = min(1, (network.profile.classes - 1) / (MANY_CLASSES - 1))
         self.learner = Learner(network, network.affine_names(), "adam", momentum=MOMENTUM)
         self.gradient = nn.Buffer(torch.zeros_like(self.learner.values))
         #: The weight behind `gradient`, and the images seen meanwhile.
         self.pending = nn.Buffer(torch.zeros(2))
+        #: The sum of recent pushes on each class, and their weight.
+        self.recent_pushes = nn.Buffer(torch.zeros(network.profile.classes + 1))
         #: Of the latest images, newest first.
         self.merits = nn.Buffer(torch.zeros(LATEST))
 
@@ -51,13 +58,20 @@ class Learning(nn.Module):
             # Rarity must not steer the choice: under skew, the rare predictions are mostly mistakes.
             rarity = (counts.mean().clamp_min(2) / counts[labels]).clamp(max=1)
             weights = ((merits * rarity)[chosen] * worthy[:, None]).flatten() / logits.shape[1]
-            self.gradient.add_(self.learner.gradient(weights @ soft_likelihood_ratio(rerun(chosen))))
+            pushes = self._pushes(logits[chosen].flatten(0, 1), weights)
+            self.gradient.add_(self.learner.gradient((pushes * rerun(chosen)).sum()))
             self.pending[0] += weights.sum()
         self.pending[1] += balance * len(logits)
         self._step_if((self.pending[1] >= IMAGES_PER_STEP) & (self.pending[0] > 0))
 
     def relax(self, images: int) -> None:
         self.learner.values.lerp_(self.learner.source, 1 - (1 - SOURCE_PULL) ** (images / 64))
+
+    def forget_if(self, changed: Tensor) -> None:
+        """Weights learnt under one shift stay sure of themselves under the next, which fools the arbiter."""
+        self.learner.values.lerp_(self.learner.source, changed.float())
+        for stale in (self.learner.velocity, self.gradient, self.pending):
+            stale.mul_(~changed)
 
     def _choose(self, merits: Tensor) -> tuple[Tensor, Tensor]:
         """The images to run again, and which of those count."""
@@ -69,10 +83,21 @@ class Learning(nn.Module):
             return everyone, torch.isin(everyone, chosen.where(worthy, -1))
         return chosen, worthy
 
+    def _pushes(self, logits: Tensor, weights: Tensor) -> Tensor:
+        """The loss's gradient for each row of logits, less its recent mean.
+
+        A push that all images share only favours a class, whose images are then chosen more often still.
+        """
+        logits = logits.detach().requires_grad_()
+        (pushes,) = torch.autograd.grad(weights @ soft_likelihood_ratio(logits), logits)
+        total = weights.sum()
+        self.recent_pushes.mul_(0.5 ** (total / PUSH_HALF_LIFE)).add_(torch.cat([pushes.sum(0), total[None]]))
+        return pushes - weights[:, None] * self.recent_pushes[:-1] / (self.recent_pushes[-1] + 1)
+
     def _step_if(self, due: Tensor) -> None:
         if not known_empty(due):
             gradient = self.gradient / self.pending[0].clamp_min(1)
-            rate = (RATE_BY_NORM / gradient.norm()).clamp(max=MOST_RATE) if self._lr is None else self._lr
-            self.learner.apply_gradient(gradient, rate, due)
+            rate = self._caution * (RATE_BY_NORM / gradient.norm()).clamp(max=MOST_RATE)
+            self.learner.apply_gradient(gradient, rate if self._lr is None else self._lr, due)
             self.gradient.mul_(~due)
             self.pending.mul_(~due)

@@ -108,8 +108,7 @@ class Neighbours(nn.Module):
         #: How many newer neighbours share each image's class.
         self.crowding = nn.Buffer(torch.zeros(size))
 
-    def around(self, images: Tensor, source: Tensor | None, statistics: Statistics) -> Neighbourhood:
-        signatures = signature.signatures(images)
+    def around(self, signatures: Tensor, source: Tensor | None, statistics: Statistics) -> Neighbourhood:
         latest = ((self.ages < _LATEST) & (self.labels >= 0)).float()
         to_memory, to_batch = self._similarities(signatures)
 
