@@ -361,3 +361,13 @@ def test_pixels_are_the_samples():
         optimizer.zero_grad()
         (-logits.softmax(1) * logits.log_softmax(1)).sum(1).mean().backward()
         optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16])
+def test_a_model_may_take_whole_numbers(dtype):
+    class OfIntegers(Net):
+        def forward(self, x):
+            return super().forward(x.float())
+
+    net, images = model_for(kind=OfIntegers), (2 * shifted(16)).abs().round()
+    assert_same(adapter("tent", net)(images.to(dtype)), adapter("tent", net)(images))

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from acclimate.methods.auto import Auto
 
@@ -66,7 +67,12 @@ class Irregular(tiny.Net):
         return super().forward(self.of_tokens(x.flatten(0, 2)).view_as(x).movedim(-1, 1)) + offset
 
 
-@pytest.mark.parametrize("kind", [tiny.Net, Irregular])
+class Checkpointed(tiny.Net):
+    def forward(self, x):
+        return self.head(self.neck(checkpoint(self.body, x, use_reentrant=False).mean((2, 3))))
+
+
+@pytest.mark.parametrize("kind", [tiny.Net, Irregular, Checkpointed])
 def test_the_images_learnt_from_get_the_logits_that_they_had_in_their_batch(monkeypatch, kind):
     reruns, rerun = [], Auto._rerun
 

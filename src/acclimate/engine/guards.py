@@ -43,7 +43,8 @@ def _featureless(images: Tensor) -> Tensor:
 
 
 def _constant(images: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return (images.amax(axes) == images.amin(axes)).all()
+    values = images if images.is_floating_point() else images.float()  # uint16 has no amax
+    return (values.amax(axes) == values.amin(axes)).all()
 
 
 def all_finite(tensors: Iterable[Tensor]) -> Tensor:

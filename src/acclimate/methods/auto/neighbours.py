@@ -58,14 +58,16 @@ class Neighbourhood:
 
     def replay(self, chosen: Tensor) -> Normaliser:
         """For one more pass over the chosen images, which are normalised as they were in the batch."""
-        left = {name: calls.copy() for name, calls in self.given.items()}
+        turns = {name: calls.copy() for name, calls in self.given.items()}
 
         def moments(layer: BatchNorm, x: Tensor) -> tuple[Tensor, Tensor]:
-            mean, inverse_deviation = left[layer.name].pop(0)
+            calls = turns[layer.name]
+            calls.append(calls.pop(0))  # A checkpointed layer is called again in the backward pass.
+            mean, inverse_deviation = calls[-1]
             return mean[chosen], inverse_deviation[chosen]
 
         def normalise(layer: BatchNorm, x: Tensor) -> Tensor:
-            if not left.get(layer.name):  # Its rows were not those of the images.
+            if layer.name not in turns:  # Its rows were not those of the images.
                 return source_statistics(layer, x)
             return normalise_each(layer, x, len(chosen), moments)
 
