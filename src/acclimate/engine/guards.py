@@ -34,6 +34,7 @@ def _featureless(images: Tensor) -> Tensor:
 
     Their variance can be zero, and a step taken under such statistics can ruin a model for good.
     """
+    images = images if images.is_floating_point() else images.float()  # uint16 has no amax
     featureless = images.new_zeros((), dtype=torch.bool)
     if len(images) > 1:
         featureless |= _constant(images, (0,))
@@ -43,8 +44,7 @@ def _featureless(images: Tensor) -> Tensor:
 
 
 def _constant(images: Tensor, axes: tuple[int, ...]) -> Tensor:
-    values = images if images.is_floating_point() else images.float()  # uint16 has no amax
-    return (values.amax(axes) == values.amin(axes)).all()
+    return (images.amax(axes) == images.amin(axes)).all()
 
 
 def all_finite(tensors: Iterable[Tensor]) -> Tensor:

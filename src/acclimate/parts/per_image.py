@@ -53,7 +53,7 @@ def _plane_sums(x: Tensor) -> Tensor:
 def _broadcast(values: Tensor, x: Tensor) -> Tensor:
     """A CPU vectorises only the innermost run of memory, so a few channels are repeated along a whole row."""
     values = per_channel(values, x)
-    if x.ndim == 4 and x.stride(1) == 1 and x.shape[1] < _LONG_RUN:
+    if x.is_cpu and x.ndim == 4 and x.stride(1) == 1 and x.shape[1] < _LONG_RUN:
         return values.expand(-1, -1, 1, x.shape[3]).contiguous(memory_format=torch.channels_last)
     return values
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from acclimate.engine.network import Network
 from acclimate.methods.auto import signature
-from acclimate.parts.statistics import RECENT_IMAGES
+from acclimate.methods.auto.recent import RecentMean
 from acclimate.parts.weights import Weights
 
 MOST_IMAGES = 512
@@ -35,8 +35,7 @@ class Centring(nn.Module):
         #: The newest first. An empty slot is far from every image.
         self.signatures = nn.Buffer(torch.full((size, signature.LENGTH), 1e3))
         self.logits = nn.Buffer(torch.zeros(size, classes))
-        self.recent_offset = nn.Buffer(torch.zeros(classes))
-        self.images = nn.Buffer(torch.zeros(()))
+        self.recent_offset = RecentMean(torch.zeros(classes))
         #: How fully the last batch was centred.
         self.share = nn.Buffer(torch.zeros(()))
 
@@ -60,8 +59,7 @@ class Centring(nn.Module):
         offsets, shares = self.offsets(signatures, logits, evenness)
         for old, new in ((self.signatures, signatures), (self.logits, logits)):
             old.copy_(torch.cat([new.flip(0), old])[: len(old)])
-        self.images.clamp_(max=RECENT_IMAGES).add_(len(logits))
-        self.recent_offset.lerp_(offsets.mean(0), len(logits) / self.images)
+        self.recent_offset.follow(offsets)
         self.share.copy_(shares.mean())
         return offsets
 
@@ -69,8 +67,8 @@ class Centring(nn.Module):
         """The recent mean offset, into the classifier's bias if it has one."""
         for name in {f"{head}.bias" for head in network.profile.heads} & set(network.parameter_names()):
             bias = Weights(network, [name]).values
-            if bias.shape == self.recent_offset.shape:
-                bias.sub_(self.recent_offset)
+            if bias.shape == self.recent_offset.values.shape:
+                bias.sub_(self.recent_offset.values)
 
     def _weights(self, signatures: Tensor) -> Tensor:
         """A row for each image: over the rest of its batch, then the memory."""

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from acclimate.engine.network import Network
-from acclimate.parts.statistics import RECENT_IMAGES
+from acclimate.methods.auto.recent import RecentMean
 from acclimate.parts.weights import Weights
 
 _PATCHES_ACROSS = 32
@@ -53,8 +53,7 @@ class Denoiser(nn.Module):
         self._filters = self._bands.view(-1, *weight.shape[1:])
         self._latest: Tensor | None = None
         self.layout = torch.channels_last if network.profile.channels_last else torch.contiguous_format
-        self.recent_gains = nn.Buffer(torch.ones(len(self._bands)))
-        self.images = nn.Buffer(torch.zeros(()))
+        self.recent_gains = RecentMean(torch.ones(len(self._bands)))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -93,13 +92,12 @@ class Denoiser(nn.Module):
     def follow(self) -> None:
         """Take the last batch into the gains that `freeze` keeps."""
         if self._latest is not None:
-            self.images.clamp_(max=RECENT_IMAGES).add_(len(self._latest))
-            self.recent_gains.lerp_(self._latest.mean(0), len(self._latest) / self.images)
+            self.recent_gains.follow(self._latest)
             self._latest = None
 
     def fold_into(self, network: Network) -> None:
         stem = Weights(network, [f"{self._stem}.weight"])
-        stem.values.copy_(stem.flatten([self.filtered(stem.tensors[0], self.recent_gains[None])]))
+        stem.values.copy_(stem.flatten([self.filtered(stem.tensors[0], self.recent_gains.values[None])]))
 
 
 class _FilteredConvolution(TorchFunctionMode):
